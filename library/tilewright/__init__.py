@@ -15,6 +15,11 @@ _HOMES = {
     "target": "Target",
     "ir.module": "IRModule",
     "ir.program": "PrimFunc",
+    "frontend": "ops",
+    "frontend.einsum": "einsum",
+    "frontend.tensor": "Tensor compute max min placeholder prim_func prod reduce_axis sum",
+    "frontend.value": "ceil clip const cos erf exp floor if_then_else log maximum minimum power rint rsqrt "
+    "sigmoid sin sqrt tanh trunc where",
     "schedule": "Schedule Trace",
 }
 _HOME = {name: module for module, names in _HOMES.items() for name in names.split()}
