@@ -15,6 +15,8 @@ _HOMES = {
     "target": "Target",
     "ir.module": "IRModule",
     "ir.program": "PrimFunc",
+    "ir.reference": "reference",
+    "ir.script": "parse",
     "frontend": "ops",
     "frontend.einsum": "einsum",
     "frontend.tensor": "Tensor compute max min placeholder prim_func prod reduce_axis sum",
