@@ -23,6 +23,8 @@ _HOMES = {
     "frontend.value": "ceil clip const cos erf exp floor if_then_else log maximum minimum power rint rsqrt "
     "sigmoid sin sqrt tanh trunc where",
     "schedule": "Schedule Trace",
+    "building": "build",
+    "runtime.kernel": "Kernel",
 }
 _HOME = {name: module for module, names in _HOMES.items() for name in names.split()}
 __all__ = sorted(_HOME)
