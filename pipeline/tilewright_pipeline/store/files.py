@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import json
 import os
 import uuid
@@ -41,7 +42,7 @@ class Files:
         try:
             yield
         except OSError as error:
-            if isinstance(error, FileNotFoundError) and verb == "read":
+            if isinstance(error, FileNotFoundError) and verb in ("read", "delete"):
                 raise
             cause = os.strerror(error.errno) if error.errno else error
             raise StoreError(f"cannot {verb} {self.uri}/{path}: {cause}") from error
@@ -96,8 +97,22 @@ class Files:
     def write_json(self, path: str, data: object, durable: bool = True) -> None:
         self.write(path, json.dumps(data).encode() + b"\n", durable)
 
+    @contextlib.contextmanager
+    def lock(self, name: str, wait: bool = False) -> Iterator[bool]:
+        """Whether this process alone holds `name`. Always so on S3 and where files cannot be locked."""
+        with contextlib.ExitStack() as stack:
+            held = True
+            try:
+                if self.folder:
+                    (self.folder / ".locks").mkdir(parents=True, exist_ok=True)
+                    file = stack.enter_context((self.folder / ".locks" / name).open("wb"))
+                    fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            except OSError as error:
+                held = not isinstance(error, BlockingIOError)
+            yield held
+
     def delete(self, path: str) -> None:
-        with self._doing("delete", path), contextlib.suppress(FileNotFoundError):
+        with contextlib.suppress(FileNotFoundError), self._doing("delete", path):
             self.system.delete_file(f"{self.root}/{path}")
 
 

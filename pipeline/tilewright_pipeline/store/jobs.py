@@ -75,19 +75,36 @@ def load_job(files: Files, job_id: str) -> Job:
         raise StoreError(f"{files.uri}/jobs/{job_id}.json is not a job's record") from error
 
 
-def find_job(files: Files, wanted: str) -> Job:
-    """The job with this id, or with an MLflow run of this id. A unique start of either will do."""
+def all_jobs(files: Files) -> list[Job]:
+    """Oldest first."""
+    return sorted((load_job(files, job_id) for job_id in job_ids(files)), key=lambda job: job.created_at)
+
+
+def known_runs(files: Files, job_id: str) -> dict[str, str | None]:
+    """Every MLflow run that a job has had, with its task's key, or None for a parent."""
+    return dict(files.read_json(f"tracking/{job_id}.json") or {})
+
+
+def note_runs(files: Files, job_id: str, runs: dict[str, str | None]) -> None:
+    known = known_runs(files, job_id)
+    if not runs.keys() <= known.keys():
+        files.write_json(f"tracking/{job_id}.json", known | runs)
+
+
+def find_run(files: Files, wanted: str) -> tuple[Job, str | None]:
+    """The job with this id or with a run of this id, and a child run's task key. A unique start will do."""
     wanted, ids = wanted.strip().lower(), job_ids(files)
-    if wanted in ids:
-        return load_job(files, wanted)
-    found = {job_id for job_id in ids if wanted and job_id.startswith(wanted)}
+    found: dict[str, tuple[str, str | None]] = {j: (j, None) for j in ids if wanted and j.startswith(wanted)}
     if not found and re.fullmatch(r"[0-9a-f]{6,32}", wanted):
-        for job_id in ids:
-            runs = files.read_json(f"tracking/{job_id}.json") or {}
-            if any(run_id.startswith(wanted) for run_id in runs.get("run_ids", ())):
-                found.add(job_id)
-    if len(found) > 1:
-        raise StoreError(f"{wanted!r} starts the ids of several jobs: {', '.join(sorted(found))}")
+        runs = ((run, (job_id, key)) for job_id in ids for run, key in known_runs(files, job_id).items())
+        found = {run: owner for run, owner in runs if run.startswith(wanted)}
+    if len(found) > 1 and wanted not in found:
+        raise StoreError(f"{wanted!r} is the start of several ids: {', '.join(sorted(found)[-10:])}")
     if not found:
         raise StoreError(f"{files.uri}: {unknown('job or run', wanted, ids)}")
-    return load_job(files, found.pop())
+    job_id, task_key = found.get(wanted) or found.popitem()[1]
+    return load_job(files, job_id), task_key
+
+
+def find_job(files: Files, wanted: str) -> Job:
+    return find_run(files, wanted)[0]

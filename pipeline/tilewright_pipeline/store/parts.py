@@ -23,7 +23,7 @@ TRIALS, FINALS = "trials", "finals"
 EMPTY = "0-schema.parquet"  # no rows; it sorts first, so it gives plain readers the columns at any moment
 MERGED = ".merged.parquet"
 REPLACES = b"tilewright.replaces"
-ROW_GROUP = 8192
+ROW_GROUP = 4096
 
 
 def check_version(files: Files) -> bool:
@@ -63,10 +63,10 @@ def new_name() -> str:
 
 
 @contextlib.contextmanager
-def opened(files: Files, path: str) -> Iterator[pq.ParquetFile]:
+def opened(files: Files, path: str, dictionaries: Sequence[str] | None = None) -> Iterator[pq.ParquetFile]:
     try:
         with files.open(path) as file:
-            yield pq.ParquetFile(file)
+            yield pq.ParquetFile(file, read_dictionary=dictionaries)
     except FileNotFoundError:
         raise
     except (pa.ArrowException, OSError) as error:
@@ -77,14 +77,23 @@ def listed(files: Files, folder: str) -> list[str]:
     return [f"{folder}/{name}" for name in files.names(folder) if name.endswith(".parquet") and name != EMPTY]
 
 
+def replaced_by(files: Files, path: str) -> list[str]:
+    """The files whose rows a compaction merged into this one."""
+    if not path.endswith(MERGED):
+        return []
+    with opened(files, path) as part:
+        return list(json.loads(part.metadata.metadata[REPLACES]))
+
+
 def live(files: Files, folder: str) -> list[str]:
-    """The files that hold each row once: those that a compaction has yet to delete are left out."""
-    paths = listed(files, folder)
-    replaced: set[str] = set()
-    for path in paths:
-        if path.endswith(MERGED):
-            with opened(files, path) as part:
-                replaced.update(json.loads(part.metadata.metadata[REPLACES]))
+    """The files that hold each row once: those that a compaction has yet to delete are left out.
+
+    A listing is no snapshot, so it counts only if nothing has vanished since the one before.
+    """
+    before, paths = listed(files, folder), listed(files, folder)
+    if not set(before) <= set(paths):
+        raise FileNotFoundError(folder)
+    replaced = {old for path in paths for old in replaced_by(files, path)}
     return [path for path in paths if path not in replaced]
 
 
@@ -122,3 +131,21 @@ def select(
 def of_job(paths: Sequence[str], job_id: str) -> list[str]:
     """The files that may hold rows of a job. A job's own are named `TIME-RANDOM.JOB.job.parquet`."""
     return [p for p in paths if p.endswith(f".{job_id}.job.parquet") or not p.endswith(".job.parquet")]
+
+
+def job_rows(files: Files, folder: str, job_id: str) -> pa.Table:
+    from pyarrow.compute import field
+
+    return consistently(lambda: scan(files, of_job(live(files, folder), job_id), field("job_id") == job_id))
+
+
+def existing(location: str) -> Files:
+    """A store's files, for a command that would have nothing to do without them."""
+    files = Files(location)
+    require(files)
+    return files
+
+
+def require(files: Files) -> None:
+    if not check_version(files):
+        raise StoreError(f"there is no store at {files.uri}; `tilewright tune --store` makes one")

@@ -13,25 +13,23 @@ recorder.close("finished")
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import functools
 import hashlib
 import json
 import secrets
+import threading
 import time
 import uuid
 from collections.abc import Mapping
 from importlib import metadata
-from typing import IO, TYPE_CHECKING, Any
-
-import pyarrow.compute as pc
+from typing import TYPE_CHECKING, Any
 
 import tilewright
 from tilewright.target import Target
-from tilewright_pipeline.store import parts
+from tilewright_pipeline.store import parts, summary
 from tilewright_pipeline.store.files import StoreError
 from tilewright_pipeline.store.jobs import Job, Task, find_job, save_job
-from tilewright_pipeline.store.schema import Row, group_of
+from tilewright_pipeline.store.schema import Group, Row, group_of
 from tilewright_pipeline.store.writer import Writer
 from tilewright_pipeline.tracking.tracker import Tracker
 
@@ -55,13 +53,18 @@ class Recorder:
         self.store, self.job, self.job_id, self.stored = store, job, job.job_id, stored
         job.status = "running"
         job.elapsed_s = max([job.elapsed_s, *(row["elapsed_s"] or 0.0 for row in stored)])
+        self._tasks = {task.group: task for task in job.tasks}
+        self._stored: dict[Group, list[Row]] = {}
+        for row in stored:
+            self._stored.setdefault(group_of(row), []).append(row)
         self._started: float | None = None
         self._spent_s = job.elapsed_s
-        self._unsaved = False
+        self._saving, self._saved_tasks = threading.Lock(), len(job.tasks)
         self._closed = False
-        self._claim: IO[bytes] | None = None
+        self._held = contextlib.ExitStack()
         parts.create(store.files)
-        self._take_job()
+        if not self._held.enter_context(store.files.lock(job.job_id)):
+            raise StoreError(f"job {job.job_id} is still running")
         save_job(store.files, job)
         self.tracker = Tracker(store.uri, job.job_id, enabled=track)
         self._writer = Writer(store.files, job.job_id, self._fill_run_ids)
@@ -76,27 +79,16 @@ class Recorder:
 
     @staticmethod
     def resume(store: Store, job_or_run_id: str, track: bool = True) -> Recorder:
-        files = store.files
-        job = find_job(files, job_or_run_id)
-        ours = pc.field("job_id") == job.job_id
-        rows = parts.consistently(
-            lambda: parts.scan(files, parts.of_job(parts.live(files, parts.TRIALS), job.job_id), ours)
-        )
+        job = find_job(store.files, job_or_run_id)
+        rows = parts.job_rows(store.files, parts.TRIALS, job.job_id)
         return Recorder(store, job, rows.sort_by("created_at").to_pylist(), track)
-
-    def _take_job(self) -> None:
-        if folder := self.store.files.folder:
-            with contextlib.suppress(OSError):  # no locks on this file system; a bad folder fails on writing
-                (folder / "jobs").mkdir(exist_ok=True)
-                self._claim = (folder / "jobs" / f".{self.job_id}.lock").open("wb")
-                try:
-                    fcntl.lockf(self._claim, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except (BlockingIOError, PermissionError):
-                    raise StoreError(f"job {self.job_id} is still running in another process") from None
 
     def start_clock(self) -> None:
         self._save_if_changed()
         self._started = time.monotonic()
+
+    def stop_clock(self) -> None:
+        self._started, self._spent_s = None, self.elapsed_s
 
     @property
     def elapsed_s(self) -> float:
@@ -114,9 +106,8 @@ class Recorder:
         from tilewright.ir.key import family_key, workload_key
 
         resolved, script, key = Target.parse(resolved), func.script().encode(), workload_key(func)
-        for task in self.job.tasks:
-            if task.group == (key, str(resolved), hardware):
-                return task
+        if known := self._tasks.get((key, str(resolved), hardware)):
+            return known
         task = Task(
             workload=key,
             workload_name=name,
@@ -132,12 +123,11 @@ class Recorder:
             script=f"workloads/{key}-{hashlib.sha256(script).hexdigest()[:8]}.py",
         )
         self.store.files.write(task.script, script)
-        self.job.tasks.append(task)
-        self._unsaved = True
+        self.job.tasks.append(self._tasks.setdefault(task.group, task))
         return task
 
     def stored_for(self, task: Task) -> list[Row]:
-        return [row for row in self.stored if group_of(row) == task.group]
+        return self._stored.get(task.group, [])
 
     def add_trial(
         self,
@@ -227,22 +217,25 @@ class Recorder:
         if self._closed:
             return
         self._closed = True
+        self.stop_clock()
         try:
             if self.tracker.busy:
                 self.tracker.sync(min(seconds, RUN_ID_WAIT_S))
             self._writer.close()
             self.job.status, self.job.elapsed_s = status, self.elapsed_s
             save_job(self.store.files, self.job)
+            with contextlib.suppress(StoreError):  # another job's damaged file is no failure of this one
+                summary.refresh(self.store.files)
         finally:
             self.tracker.close(seconds)
-            if self._claim:
-                self._claim.close()
+            self._held.close()
 
     def _save_if_changed(self) -> None:
-        if self._unsaved:
-            save_job(self.store.files, self.job)
-            self._unsaved = False
-            self.tracker.open_runs()
+        with self._saving:
+            if self._saved_tasks != (count := len(self.job.tasks)):
+                save_job(self.store.files, self.job)
+                self._saved_tasks = count
+                self.tracker.open_runs()
 
     def _fill_run_ids(self, rows: list[Row], waited_s: float) -> bool:
         run_ids = self.tracker.run_ids

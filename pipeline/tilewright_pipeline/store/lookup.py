@@ -1,0 +1,130 @@
+"""Choosing a stored schedule for a function and a target.
+
+Code is always generated anew, for the target that is asked for. Rows are ranked by how like that target
+theirs is, never by comparing times from different hardware.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+import math
+import warnings
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from tilewright.space.default import default_schedule
+
+from tilewright.codegen import compile_program
+from tilewright.errors import TargetError, TilewrightError
+from tilewright.ir.key import family_key, workload_key
+from tilewright.ir.module import IRModule, as_module
+from tilewright.ir.program import PrimFunc
+from tilewright.runtime.kernel import Kernel
+from tilewright.schedule import Schedule
+from tilewright.target import Target
+from tilewright_pipeline.cluster.devices import survey
+from tilewright_pipeline.store.schema import Row
+from tilewright_pipeline.store.winner import replay
+
+Origin = Literal["tuned", "adapted", "default"]
+ADAPTATIONS_TRIED = 3
+
+
+@dataclass(frozen=True)
+class Found:
+    """`row` is the stored trial that the schedule is, or was adapted from."""
+
+    schedule: Schedule
+    origin: Origin
+    row: Row | None = None
+
+
+def distance(target: Target, row: Row) -> tuple[float, ...] | None:
+    """How unlike `target` a row's is, or None if it does not fit. A first 0 means its trace suits as it is."""
+    try:
+        other = Target.parse(row["resolved_target"])
+        if other.kind != target.kind:
+            return None
+        if not target.is_cpu:
+            ours, theirs = dict(target.options), dict(other.options)
+            return (0, other != target) if ours.get("arch") == theirs.get("arch") else None
+        here, there = target.cpu, other.cpu
+    except TargetError:  # one that a later version knows
+        return None
+    if not here.runs(there):
+        return None
+    threads = abs(math.log(here.threads / there.threads))
+    unlike = (here.vector_bytes, here.threads) != (there.vector_bytes, there.threads)
+    return unlike, -there.vector_bytes, threads, -len(there.isa), here.name != there.name, here != there
+
+
+def ranked(
+    rows: Iterable[Row], func: PrimFunc, target: Target, hardware: str | None
+) -> list[tuple[Row, bool]]:
+    """The rows of `func`'s family that fit, most promising first, each with whether it applies as it is."""
+    key, family = workload_key(func), family_key(func)
+    extents = [extent for param in func.params for extent in param.shape]
+    found: list[tuple[Any, Row, bool]] = []
+    for row in rows:
+        if row["family"] == family and (unlike := distance(target, row)) is not None:
+            theirs = (extent for shape in json.loads(row["shapes"]) for extent in shape)
+            apart = sum(abs(math.log(max(a, 1) / max(b, 1))) for a, b in zip(extents, theirs))
+            other = row["workload"] != key
+            order = unlike[0], other, apart, unlike, row["hardware"] != hardware, -row["created_at"]
+            found.append((order, row, not other and not unlike[0]))
+    return [(row, exact) for _, row, exact in sorted(found, key=lambda item: item[0])]
+
+
+@functools.cache
+def _hardware(target: Target) -> str | None:
+    """The model of the device that runs `target` here."""
+    return next((device.hardware for device in survey([str(target)]).devices), None)
+
+
+def schedules(rows: list[Row], func: PrimFunc, target: Target) -> Iterator[Found]:
+    """Ever less informed schedules of `func`, the default last."""
+    hardware, target = _hardware(target) if rows else None, target.resolved()
+    for row, exact in ranked(rows, func, target, hardware)[:ADAPTATIONS_TRIED]:
+        if exact:
+            try:
+                yield Found(replay(row, func), "tuned", row)
+            except TilewrightError as error:
+                warnings.warn(f"trial {row['trial_id']} does not replay: {error}", stacklevel=2)
+        try:
+            yield Found(default_schedule(func, target, json.loads(row["decisions"] or "{}")), "adapted", row)
+        except TilewrightError:
+            continue
+    yield Found(default_schedule(func, target), "default")
+
+
+def choose(rows: list[Row], program: PrimFunc | IRModule, target: Target) -> tuple[Kernel, dict[str, Found]]:
+    """The kernel, and where each function's schedule came from."""
+    module = as_module(program)
+    options = {name: schedules(rows, f, target) for name, f in module.functions.items() if f.blocks}
+    chosen = {name: next(option) for name, option in options.items()}
+
+    def build() -> Kernel:
+        functions = dict(module.functions) | {name: found.schedule.func for name, found in chosen.items()}
+        scheduled = replace(module, functions=functions) if program is module else functions["main"]
+        return Kernel(compile_program(scheduled, target))
+
+    try:
+        kernel = build()
+    except TilewrightError:  # some stored schedule does not build here: find which
+        for name, option in options.items():
+            while chosen[name].origin != "default" and not _builds(chosen[name], target):
+                chosen[name] = next(option)
+        kernel = build()
+    origins = {found.origin for found in chosen.values()} or {"default"}
+    kernel.origin = origins.pop() if len(origins) == 1 else "mixed"
+    return kernel, chosen
+
+
+def _builds(found: Found, target: Target) -> bool:
+    try:
+        compile_program(found.schedule.func, target)
+    except TilewrightError:
+        return False
+    return True

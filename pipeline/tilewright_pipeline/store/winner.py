@@ -1,0 +1,121 @@
+"""A stored row made into a program again."""
+
+from __future__ import annotations
+
+import json
+import textwrap
+from dataclasses import dataclass
+from functools import cached_property
+
+from tilewright.codegen import compile_program
+from tilewright.ir.program import PrimFunc
+from tilewright.ir.script import parse
+from tilewright.schedule import Schedule, Trace
+from tilewright.target import Target
+from tilewright_pipeline.store.files import Files, StoreError
+from tilewright_pipeline.store.schema import Row
+
+_SUFFIXES = {"llvm": ".ll", "hexagon": ".ll", "cuda": ".cu", "cuda-tensorcore": ".cu"}
+_PYTHON = '''\
+"""A schedule by Tilewright. Edit `schedule`, then run this file to check and time the result."""
+
+import tilewright as tw
+
+TARGET = {target}
+WORKLOAD = \'\'\'
+{script}
+\'\'\'
+
+
+def schedule(sch):
+{steps}
+
+
+def build(target=TARGET):
+    sch = tw.Schedule(tw.parse(WORKLOAD))
+    schedule(sch)
+    return tw.build(sch, target)
+
+
+if __name__ == "__main__":
+    from tilewright.runtime.runner import Runner
+
+    with Runner(WORKLOAD, TARGET) as runner:
+        [result] = runner.retime([build().binary])
+    if not result.ok:
+        raise SystemExit(f"{{result.status}}: {{result.error}}")
+    print(f"right, in {{result.latency_s * 1e6:.4g}} us")
+'''
+
+
+@dataclass(frozen=True)
+class Winner:
+    row: Row
+    script: str
+
+    @staticmethod
+    def read(files: Files, row: Row) -> Winner:
+        folder, _, name = str(row["script"]).rpartition("/")
+        try:
+            if folder == "workloads":
+                return Winner(row, files.read(f"{folder}/{name}").decode())
+        except FileNotFoundError:
+            pass
+        raise StoreError(
+            f"the store {files.uri} lacks {row['script']}, the script of {row['workload_name']!r}"
+        )
+
+    @cached_property
+    def target(self) -> Target:
+        return Target.parse(self.row["resolved_target"])
+
+    @cached_property
+    def func(self) -> PrimFunc:
+        func = parse(self.script, filename=self.row["script"])
+        if not isinstance(func, PrimFunc):
+            raise StoreError(f"{self.row['script']} holds a module, not a function")
+        return func
+
+    @cached_property
+    def schedule(self) -> Schedule:
+        return replay(self.row, self.func)
+
+    @cached_property
+    def source(self) -> str:
+        return compile_program(self.schedule.func, self.target).source
+
+    @property
+    def source_suffix(self) -> str:
+        return _SUFFIXES.get(self.target.kind, ".cl")
+
+    def text(self, part: str) -> str:
+        """The "trace" as Python, the scheduled "loops", or the "source"."""
+        if part == "source":
+            return self.source.rstrip()
+        return (self.schedule.trace.as_python() if part == "trace" else self.schedule.func.script()).rstrip()
+
+    def as_python(self) -> str:
+        return as_python(self.func, self.schedule.trace, self.target)
+
+
+def trace_for(row: Row, func: PrimFunc) -> Trace:
+    """A row's trace, in the names of `func`, which is the same computation."""
+    try:
+        data, blocks = json.loads(row["trace"]), json.loads(row["blocks"])
+    except (TypeError, ValueError) as error:
+        raise StoreError(f"trial {row['trial_id']} has no readable trace") from error
+    trace = Trace.from_json(data)
+    return trace if blocks == list(func.blocks) else trace.renamed(dict(zip(blocks, func.blocks)))
+
+
+def replay(row: Row, func: PrimFunc) -> Schedule:
+    sch = Schedule(func)
+    trace_for(row, func).apply(sch)
+    return sch
+
+
+def as_python(func: PrimFunc, trace: Trace, target: Target) -> str:
+    """A program that needs no store: the workload, and the steps that schedule it."""
+    script = func.script().strip().replace("\\", "\\\\").replace("'", "\\'")
+    steps = textwrap.indent(trace.as_python().strip() or "pass", "    ")
+    return _PYTHON.format(target=json.dumps(str(target)), script=script, steps=steps)
