@@ -1,0 +1,103 @@
+"""Index maps as users write them: a lambda over indices, kept as text that a trace can store."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import inspect
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tilewright.errors import ScheduleError
+from tilewright.ir.index import Index, Var, const
+from tilewright.ir.program import Layout
+from tilewright.schedule.regions import components, points
+
+_OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+}
+_MAX_TEXT = 1000
+_FORM = "an index map is a lambda from indices to a tuple of them, made with + - and, by constants, * // %"
+
+
+class IndexMap:
+    """Prints as the lambda that it is. Text is interpreted, never executed."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+    def __repr__(self) -> str:
+        return self.text
+
+    @staticmethod
+    def of(given: IndexMap | str | Callable[..., Any], rank: int) -> IndexMap:
+        if isinstance(given, IndexMap | str):
+            return IndexMap(str(given))
+        axes = [Var(f"i{d}", 1 << 62) for d in range(rank)]
+        try:
+            inspect.signature(given).bind(*axes)
+            result = given(*(axis.index for axis in axes))
+            indices = [const(0) + e for e in (result if isinstance(result, Sequence) else [result])]
+        except (TypeError, AttributeError, ZeroDivisionError) as error:
+            raise ScheduleError(f"{_FORM}; here it takes {rank} indices ({error})") from None
+        body = ", ".join(map(repr, indices)) + "," * (len(indices) == 1)
+        return IndexMap(f"lambda {', '.join(axis.name for axis in axes)}: ({body})")
+
+    def __call__(self, axes: Sequence[Var]) -> tuple[Index, ...]:
+        def value(node: ast.expr) -> Any:
+            match node:
+                case ast.Constant(int(number)) if abs(number) < 1 << 62:
+                    return number
+                case ast.Name(name):
+                    return names[name].index
+                case ast.UnaryOp(ast.USub(), operand):
+                    return -value(operand)
+                case ast.BinOp(left, op, right):
+                    a, b = value(left), value(right)
+                    if isinstance(op, ast.Mult) and isinstance(a, int):
+                        a, b = b, a
+                    if isinstance(b, int) or isinstance(op, ast.Add | ast.Sub):
+                        return _OPERATORS[type(op)](a, b)
+            raise TypeError
+
+        try:
+            match ast.parse(self.text[:_MAX_TEXT], mode="eval").body:
+                case ast.Lambda(arguments, ast.Tuple(items)) if len(arguments.args) == len(axes):
+                    names = {argument.arg: axis for argument, axis in zip(arguments.args, axes)}
+                    return tuple(const(0) + value(item) for item in items)
+        except (SyntaxError, ValueError, TypeError, KeyError, ZeroDivisionError, RecursionError, MemoryError):
+            pass
+        raise ScheduleError(f"{_FORM}; here it takes {len(axes)} indices, unlike {self.text:.100}")
+
+    def layout(self, shape: tuple[int, ...]) -> Layout:
+        return _layout(self.text, shape)
+
+
+@functools.lru_cache(maxsize=1024)
+def _layout(text: str, shape: tuple[int, ...]) -> Layout:
+    axes = tuple(Var(f"i{d}", extent) for d, extent in enumerate(shape))
+    return injective(axes, IndexMap(text)(axes))
+
+
+def injective(axes: tuple[Var, ...], indices: tuple[Index, ...]) -> Layout:
+    """The layout that keeps the element at `axes` at `indices`, if no two elements share a place."""
+    if any(e.lo < 0 for e in indices):
+        raise ScheduleError(f"the index map gives negative indices: {indices}")
+    if math.prod(e.hi + 1 for e in indices) > max(1 << 20, 256 * math.prod(axis.extent for axis in axes)):
+        raise ScheduleError(f"the index map {indices} leaves the buffer almost empty; use smaller factors")
+    for axis in axes:
+        if axis.extent > 1 and not any(axis in e.vars for e in indices):
+            raise ScheduleError(f"the index map drops {axis}, so elements would overwrite each other")
+    for group in components(indices):
+        found = [indices[d] for d in group]
+        if not any(e.var and len(e.vars) == len({v for f in found for v in f.vars}) for e in found):
+            distinct, visited = points(found, ())
+            if len(distinct) != visited:
+                raise ScheduleError(f"the index map {indices} sends two elements to one place")
+    return Layout(axes, indices)

@@ -1,0 +1,272 @@
+"""What primitives work on: a module, the trace so far, and the source of decisions."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import numbers
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+
+from tilewright.errors import ScheduleError, unknown
+from tilewright.ir.index import Var
+from tilewright.ir.module import IRModule, as_module
+from tilewright.ir.program import Block, Loop, Node, Path, PrimFunc
+from tilewright.schedule.instruction import BlockRV, ExprRV, Instruction, InstructionKind, LoopRV
+from tilewright.schedule.trace import Choice, Trace, frozen, handles
+
+P = ParamSpec("P")
+R = TypeVar("R")
+_BLOCK_PARAMETERS = frozenset(("block", "block_or_loop", "scope_block", "consumer_blocks"))
+
+
+class State:
+    """`func` is the function being worked on. A primitive that raises leaves everything as it was.
+
+    `decisions` pins named decisions. The others are drawn by weight, or with `greedy`, the heaviest is taken.
+    """
+
+    def __init__(
+        self,
+        program: PrimFunc | IRModule,
+        seed: int | None = None,
+        decisions: Mapping[str, Any] | None = None,
+        greedy: bool = False,
+    ) -> None:
+        self._module = as_module(program)
+        self._functions = dict(self._module.functions)
+        self.function = "main" if "main" in self._functions else next(iter(self._functions), "main")
+        self.trace = Trace()
+        self.rng = random.Random(seed)
+        self.pinned, self.greedy = decisions or {}, greedy
+        self.replaying = False
+        # Loops of extent 1 vanish from indices. These came from a reduce loop, which rfactor needs to know.
+        self.unit_reduce_loops: set[Var] = set()
+        self._handles: set[int] = set()
+        self._running: dict[str, Any] | None = None
+
+    @property
+    def func(self) -> PrimFunc:
+        return self._functions[self.function]
+
+    @func.setter
+    def func(self, func: PrimFunc) -> None:
+        self._functions = {**self._functions, self.function: func}
+
+    @property
+    def mod(self) -> IRModule:
+        return replace(self._module, functions=self._functions)
+
+    def work_on(self, func_name: str) -> None:
+        if func_name not in self._functions:
+            raise ScheduleError(unknown("function", func_name, self._functions))
+        self.function = func_name
+
+    def copy(self) -> Self:
+        """A fork, in which the handles made so far stay valid."""
+        fork = copy.copy(self)
+        fork.trace, fork._handles = self.trace.copy(), set(self._handles)
+        fork.rng = random.Random(self.fork_seed())
+        return fork
+
+    def seed(self, seed: int) -> None:
+        self.rng.seed(seed)
+
+    def fork_seed(self) -> int:
+        return self.rng.getrandbits(31)
+
+    def show(self) -> None:
+        print(self.func.script() if len(self._functions) == 1 else self.mod.script())
+
+    # Handles
+
+    def get(self, rv: BlockRV | LoopRV | int) -> Any:
+        """What a handle stands for now: a Block (for the root, the function), a Loop or an int."""
+        if isinstance(rv, int):
+            return int(rv)
+        working, self.function = self.function, rv.function
+        try:
+            if isinstance(rv, LoopRV):
+                return self.loop(rv)[-1]
+            return self.func if rv.name == "root" else self.block(rv)
+        finally:
+            self.function = working
+
+    def has_block(self, block: BlockRV | str) -> bool:
+        if isinstance(block, str):
+            return block == "root" or block in self.func.blocks
+        return block.name == "root" or block.name in self._functions[block.function].blocks
+
+    def block(self, rv: object) -> Block:
+        if not isinstance(rv, BlockRV):
+            raise ScheduleError(f"expected a block, not {rv!r:.60}")
+        if rv.name == "root":
+            raise ScheduleError("this step needs a block that computes something, not the root")
+        if rv.function != self.function or rv.name not in self.func.blocks:
+            raise ScheduleError(f"block {rv.name!r} is no longer in {self.function}: a step removed it")
+        return self.func.blocks[rv.name]
+
+    def loop(self, rv: object) -> Path:
+        """The loops from the outermost down to this one."""
+        if not isinstance(rv, LoopRV) or rv.var is None:
+            raise ScheduleError(f"expected a loop, not {rv!r:.60}")
+        for _, path in self.func.leaves:
+            for depth, loop in enumerate(path):
+                if loop.var is rv.var:
+                    return path[: depth + 1]
+        raise ScheduleError(
+            f"loop {rv.var} is no longer in {self.function}: a step replaced it. Call get_loops again"
+        )
+
+    def block_rv(self, name: str) -> BlockRV:
+        return BlockRV(self.function, name)
+
+    def loop_rv(self, var: Var) -> LoopRV:
+        return LoopRV(self.function, var)
+
+    def refusal(self, reason: str, *at: Node | Var) -> ScheduleError:
+        """An error that points at loops and blocks of the program as it was before this step."""
+        func = self._running["before"][self.function] if self._running else self.func
+
+        def listing() -> str:
+            from tilewright.ir.script import print_func
+
+            marks = [n.var if isinstance(n, Loop) else n.name if isinstance(n, Block) else n for n in at]
+            return print_func(func, point_at=[mark for mark in marks if isinstance(mark, Var | str)])
+
+        return ScheduleError(reason, listing)
+
+    # Recording
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """Undo the steps made inside, if an error leaves."""
+        functions, count = self._functions, len(self.trace.instructions)
+        try:
+            yield
+        except BaseException:
+            self._functions = functions
+            for step in self.trace.instructions[count:]:
+                self._handles.difference_update(map(id, step.outputs))
+                self.trace.pop()
+            raise
+
+    def record(self, **arguments: Any) -> None:
+        """Have the running instruction remember these values instead of the ones that it was given."""
+        assert self._running is not None
+        self._running.update(arguments)
+
+    def run(self, kind: InstructionKind, arguments: dict[str, Any], replaying: bool = False) -> Any:
+        """Apply one instruction and record it. Primitives that it calls in turn are not recorded."""
+        if self._running is not None:
+            return kind.call(self, self._with_handles(arguments))
+        working = self.function
+        with self.transaction():
+            arguments = self._with_handles(arguments)
+            for rv in handles([arguments.get(name) for name in kind.inputs]):
+                if id(rv) not in self._handles:
+                    raise ScheduleError(f"{kind.method} was given a handle from another schedule")
+                if not isinstance(rv, ExprRV):
+                    self.function = rv.function
+            self._running = final = {**kind.defaults, **arguments, "before": self._functions}
+            self.replaying = replaying
+            try:
+                result = kind.call(self, arguments)
+            except ScheduleError as error:
+                listing = error.listing or self.refusal("").listing
+                raise ScheduleError(f"{kind.method}: {error.reason}", listing) from None
+            except TypeError as error:
+                if not replaying:
+                    raise
+                raise ScheduleError(f"{kind.method}: the trace gives it wrong arguments ({error})") from None
+            finally:
+                self._running, self.replaying, self.function = None, False, working
+            inputs = [frozen(final[name]) for name in kind.inputs]
+            if kind.spread:
+                inputs[-1:] = inputs[-1]
+            attrs = tuple(frozen(final[name]) for name in kind.attrs)
+            step = Instruction(kind, tuple(inputs), attrs, tuple(handles(result)))
+            self.trace.append(step, final["decision"] if kind.samples else None)
+            if "offer" in final:
+                self.trace.offers[step] = final["offer"]
+            self._handles.update(map(id, step.outputs))
+        return result
+
+    def _with_handles(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Blocks may be given by name, as in TVM."""
+
+        def handle(value: Any) -> Any:
+            if isinstance(value, list | tuple):
+                return [handle(item) for item in value]
+            if isinstance(value, str):
+                return self.run(InstructionKind.get("GetSBlock"), {"name": value})
+            return value
+
+        if _BLOCK_PARAMETERS.isdisjoint(arguments):
+            return arguments
+        return {key: handle(value) if key in _BLOCK_PARAMETERS else value for key, value in arguments.items()}
+
+    # Decisions
+
+    def pinned_decision(self, kind: str) -> Any:
+        """What is pinned for the next sampling instruction, if it is of this kind."""
+        return frozen(self.pinned.get(f"{kind}#{len(self.trace.decisions)}"))
+
+    def decide(self, wanted: Any, options: Sequence[Any], weights: Sequence[float] | None) -> Any:
+        """The option nearest to `wanted`, or a draw if nothing is wanted. Recorded as the decision."""
+        weights = [1.0] * len(options) if weights is None else weights
+        if (
+            not options
+            or len(weights) != len(options)
+            or not (min(weights) >= 0 and 0 < sum(weights) < 1e300)
+        ):
+            raise ScheduleError("it needs at least one option, and a weight for each, not all of them zero")
+        if wanted is None:
+            best = options[max(range(len(options)), key=weights.__getitem__)]
+            wanted = best if self.greedy else self.rng.choices(options, weights)[0]
+        elif wanted not in options:
+            wanted = min(zip(options, weights), key=lambda pair: (_distance(pair[0], wanted), -pair[1]))[0]
+        self.record(decision=wanted, offer=Choice(wanted, tuple(options), tuple(weights)))
+        return wanted
+
+
+def _distance(a: Any, b: Any) -> float:
+    if isinstance(a, tuple) and isinstance(b, tuple) and len(a) == len(b):
+        return sum(map(_distance, a, b))
+    if isinstance(a, int | float) and isinstance(b, int | float):
+        return abs(a - b) / (abs(a) + abs(b) + 1)
+    return 0.0 if a == b else 1e3
+
+
+def integer(value: object, what: str, low: int, high: int = 1 << 62) -> int:
+    if not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
+        bound = f"of at least {low}" if high == 1 << 62 else f"from {low} to {high}"
+        raise ScheduleError(f"{what} must be a whole number {bound}, not {value!r:.40}")
+    return int(value)
+
+
+def primitive(
+    name: str, inputs: str = "", attrs: str = "", pure: bool = False
+) -> Callable[[Callable[Concatenate[Any, P], R]], Callable[Concatenate[State, P], R]]:
+    """Declare `function(sch, ...)` as an instruction kind. `inputs` and `attrs` are names between spaces."""
+
+    def declare(function: Callable[Concatenate[Any, P], R]) -> Callable[Concatenate[State, P], R]:
+        kind = InstructionKind.register(name, function, tuple(inputs.split()), tuple(attrs.split()), pure)
+        return method(kind)
+
+    return declare
+
+
+def method(kind: InstructionKind) -> Callable[..., Any]:
+    @functools.wraps(kind.function)
+    def call(sch: State, /, *args: Any, **kwargs: Any) -> Any:
+        if kind.variadic:
+            return sch.run(kind, {kind.inputs[-1]: args, **kwargs})
+        if len(args) > len(kind.positional):
+            raise TypeError(f"{kind.method} takes {', '.join(kind.positional) or 'no arguments'}")
+        return sch.run(kind, dict(zip(kind.positional, args), **kwargs))
+
+    return call
