@@ -21,9 +21,8 @@ from tilewright.ir.index import ZERO, Index, Var
 from tilewright.ir.points import Image, Keys
 from tilewright.ir.program import Block, Call, Layout, Loop, Node, PrimFunc
 
-__all__ = ["Unsound", "check_calls", "check_layout", "checked", "make_call", "verified"]
+__all__ = ["Unsound", "check_calls", "check_layout", "checked", "make_call", "verified", "writes_all"]
 MAX_CALL_DEPTH = 32
-MAX_WRITERS = 64
 
 
 class Unsound(ProgramError):
@@ -126,8 +125,6 @@ class _Verifier:
             raise ProgramError(f"{buffer.name} is constant, so it cannot be written")
         if len(blocks) < len(writers) > 1:
             raise ProgramError(f"{buffer.name} is written by a call, so nothing else may write it")
-        if len(blocks) > MAX_WRITERS:
-            raise ProgramError(f"{buffer.name} is written by more than {MAX_WRITERS} blocks")
         if len(blocks) > 1:
             written = self.check_overlaps(blocks)
         elif blocks:
@@ -252,6 +249,10 @@ def _spatial_guards(block: Block) -> list[Index]:
 
 def _written(block: Block, loops: list[Var]) -> Image:
     return _image(loops, block.at, block.buffer, _spatial_guards(block))
+
+
+def writes_all(block: Block) -> bool:
+    return _written(block, []).count() == block.buffer.size
 
 
 def _terms(block: Block) -> Image:
