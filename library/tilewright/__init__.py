@@ -19,11 +19,15 @@ _HOMES = {
     "ir.script": "parse",
     "frontend": "ops",
     "frontend.einsum": "einsum",
+    "frontend.onnx": "load_onnx",
     "frontend.tensor": "Tensor compute max min placeholder prim_func prod reduce_axis sum",
     "frontend.value": "ceil clip const cos erf exp floor if_then_else log maximum minimum power rint rsqrt "
     "sigmoid sin sqrt tanh trunc where",
     "schedule": "Schedule Trace",
     "building": "build",
+    "search.tune": "tune",
+    "search.result": "TuneResult",
+    "search.trial": "TuneError",
     "runtime.kernel": "Kernel",
 }
 _HOME = {name: module for module, names in _HOMES.items() for name in names.split()}

@@ -81,3 +81,13 @@ class Trial:
     @property
     def ok(self) -> bool:
         return self.status == OK and self.latency_s is not None
+
+
+def describe(error: BaseException) -> str:
+    """An exception as the `error` of a trial."""
+    return f"{type(error).__name__}: {getattr(error, 'reason', error)}"[:2000]
+
+
+def decisions_key(decisions: Decisions) -> int:
+    """Equal for equal decisions, within one process. Hashed as text, since -1 and -2 have one hash."""
+    return hash(repr(sorted(decisions.items())))

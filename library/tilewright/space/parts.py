@@ -7,21 +7,25 @@ import importlib
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from tilewright.errors import TargetError, unknown
+from tilewright.errors import TargetError, TilewrightError, unknown
 from tilewright.ir.module import IRModule
 from tilewright.ir.program import PrimFunc
 from tilewright.target import Target
 
 if TYPE_CHECKING:
-    from tilewright.schedule import Schedule, Trace
+    from tilewright.schedule import BlockRV, Schedule, Trace
 
 # For each target kind, the module whose `rules()` and `postprocs()` give its default lists.
 SPACES = {
     "llvm": "tilewright.space.cpu",
     "hexagon": "tilewright.space.cpu",
 }
+
+
+class SpaceError(TilewrightError, ValueError):
+    """A rule, a postproc or another part of a search that is not what it should be."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,11 @@ class Part:
     """Something that a search calls. A subclass needs no call of `super().__init__`."""
 
     context: Context
+    name = "Part"
+    """What errors and counts call it: by default, its class's name."""
+
+    def __init_subclass__(cls) -> None:
+        cls.name = cls.__dict__.get("name", cls.__name__)
 
     def initialize(self, context: Context) -> None:
         """Called before any use for a new function or target. By default, keeps `self.context`."""
@@ -46,17 +55,13 @@ class Part:
         """A copy that can be initialised for another task. Shallow: it shares lists and the like."""
         return copy.copy(self)
 
-    @property
-    def name(self) -> str:
-        return type(self).__name__
-
 
 class ScheduleRule(Part):
     """Schedules one block. With `whole_function`, it is called once for each function, with the root."""
 
     whole_function = False
 
-    def apply(self, sch: Schedule, block: Any) -> Sequence[Schedule]:
+    def apply(self, sch: Schedule, block: BlockRV) -> Sequence[Schedule]:
         """`[sch]` to go on, several schedules to fork the space, or none to prune this branch."""
         raise NotImplementedError(f"{type(self).__name__} must define apply(sch, block)")
 
@@ -95,6 +100,23 @@ class Mutator(Part):
 
         _kind(kind)
         return mutators()
+
+
+P = TypeVar("P", bound=Part)
+
+
+def checked(part: object, kind: type[P]) -> P:
+    """`part`, or if it is a class, an instance made with no arguments."""
+    if isinstance(part, type) and issubclass(part, kind):
+        try:
+            return part()
+        except TypeError as error:
+            raise SpaceError(
+                f"{kind.__name__} {part.__name__} cannot be made with no arguments: {error}"
+            ) from error
+    if not isinstance(part, kind):
+        raise SpaceError(f"expected a {kind.__name__}, not {part!r:.80}")
+    return part
 
 
 def _kind(target: str | Target) -> str:

@@ -1,0 +1,96 @@
+"""A module as distinct functions to tune, and their traces put back together."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from graphlib import TopologicalSorter
+
+from tilewright.errors import ScheduleError
+from tilewright.ir.key import workload_key
+from tilewright.ir.module import IRModule
+from tilewright.ir.program import Call, PrimFunc
+from tilewright.schedule import Schedule, Trace
+from tilewright.target import Target
+
+
+@dataclass(frozen=True)
+class Task:
+    """`func` stands for the module's functions `names`, which one run of the module calls `calls` times."""
+
+    func: PrimFunc
+    names: tuple[str, ...]
+    calls: int
+
+
+def call_counts(module: IRModule) -> dict[str, int]:
+    """How often one run of the entry runs each function that it reaches."""
+    callees = {name: _callees(func) for name, func in module.functions.items()}
+    counts = Counter({module.entry: 1})
+    for name in reversed(list(TopologicalSorter(callees).static_order())):
+        for callee in callees.get(name, ()):
+            counts[callee] += counts[name]
+    return {name: counts[name] for name in module if counts[name]}
+
+
+def tasks_of(module: IRModule, target: Target) -> list[Task]:
+    """The distinct functions that can be timed alone on `target`: those that compute and call no other."""
+    found: dict[str, Task] = {}
+    for name, calls in call_counts(module).items():
+        func = module[name]
+        if func.blocks and not _callees(func) and _placed(func, target).resolved() == target.resolved():
+            task = found.setdefault(key := workload_key(func), Task(_unplaced(func), (), 0))
+            found[key] = Task(task.func, (*task.names, name), task.calls + calls)
+    return list(found.values())
+
+
+def assemble(module: IRModule, target: Target, traces: Mapping[str, tuple[PrimFunc, Trace]]) -> Schedule:
+    """The module, each function scheduled by the trace of one like it, or else by the default rules."""
+    from tilewright.space.default import default_schedule
+
+    sch = Schedule(module)
+    working = sch.function
+    for name, func in module.functions.items():
+        sch.work_on(name)
+        decisions = None
+        if name in traces:
+            like, trace = traces[name]
+            try:
+                _moved(trace.renamed(dict(zip(like.blocks, func.blocks))), name).apply(sch)
+                continue
+            except ScheduleError:  # it looks up a block that a step named after one of `like`'s buffers
+                decisions = trace.named_decisions()
+        if func.blocks:
+            _moved(default_schedule(_unplaced(func), _placed(func, target), decisions).trace, name).apply(sch)
+    sch.work_on(working)
+    return sch
+
+
+def load_trace(text: str) -> Trace:
+    return Trace.from_json(json.loads(text))
+
+
+def _moved(trace: Trace, function: str) -> Trace:
+    moved = Trace()
+    for step in trace.instructions:
+        if step.kind.name == "GetSBlock":
+            moved.append(replace(step, attrs=(step.attrs[0], function)))
+        elif step.kind.name != "EnterPostproc":
+            moved.append(step, trace.decisions.get(step))
+    return moved
+
+
+def _callees(func: PrimFunc) -> list[str]:
+    return [leaf.function for leaf, _ in func.leaves if isinstance(leaf, Call)]
+
+
+def _placed(func: PrimFunc, target: Target) -> Target:
+    return Target.parse(func.attrs["vdevice"].target) if "vdevice" in func.attrs else target
+
+
+def _unplaced(func: PrimFunc) -> PrimFunc:
+    if "vdevice" not in func.attrs:
+        return func
+    return replace(func, attrs={key: value for key, value in func.attrs.items() if key != "vdevice"})
