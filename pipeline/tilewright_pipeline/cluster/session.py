@@ -1,0 +1,196 @@
+"""Getting a Ray session: a private one on this machine, or a connection to a running cluster."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import secrets
+import site
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from tilewright.errors import TilewrightError
+
+# Ray's defaults listen on every interface and call a statistics server. It reads some of these on import.
+LOOPBACK = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    "RAY_AUTH_MODE": "token",
+}
+_INHERITED = ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS", "RAY_REDIS_ADDRESS", "RAY_AUTH_TOKEN_PATH")
+IN_RAY_JOB = "RAY_JOB_CONFIG_JSON_ENV_VAR"
+REAL_HOME = "TILEWRIGHT_REAL_HOME"
+
+# Ray's housekeeping runs on the cores that are being timed, so a private cluster does as little as it can.
+QUIET = {
+    "enable_metrics_collection": False,
+    "enable_timeline": False,
+    "event_stats": False,
+    "task_events_report_interval_ms": 0,
+    "io_context_event_loop_lag_collection_interval_ms": -1,
+    "raylet_report_resources_period_milliseconds": 2000,
+    "gcs_pull_resource_loads_period_milliseconds": 10_000,
+    "kill_idle_workers_interval_ms": 10_000,
+    "debug_dump_period_milliseconds": 0,
+    "memory_monitor_refresh_ms": 0,
+    "local_fs_monitor_interval_ms": 10_000,
+    "worker_niceness": 0,
+}
+
+
+class ClusterError(TilewrightError):
+    """A cluster that cannot be reached, or that cannot run the job."""
+
+
+def private_environment(folder: Path) -> dict[str, str]:
+    """The variables under which a Ray head stays on loopback and keeps its files in `folder`."""
+    # A head asks the clouds' metadata services where it is, unless it finds this file in its home.
+    (folder / "ray_bootstrap_config.yaml").write_text("{}")
+    return LOOPBACK | {
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "RAY_TMPDIR": str(folder),
+        "HOME": str(folder),
+        REAL_HOME: str(Path.home()),
+        "PYTHONUSERBASE": site.getuserbase(),
+    }
+
+
+@contextlib.contextmanager
+def short_folder() -> Iterator[Path]:
+    """A folder whose path leaves room for Ray's sockets, and which goes even if this process is killed."""
+    folder = tempfile.mkdtemp(prefix="tw", dir=None if len(tempfile.gettempdir()) < 24 else "/tmp")
+    sweep = ["sh", "-c", 'read -r line || sleep 2; rm -rf "$0"', folder]
+    quiet = subprocess.DEVNULL
+    sweeper = subprocess.Popen(
+        sweep, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True
+    )
+    try:
+        yield Path(folder)
+    finally:
+        sweeper.communicate(b"yes\n")
+
+
+@contextlib.contextmanager
+def lean_nodes(*, logs: bool) -> Iterator[None]:
+    """Nodes started in here have no dashboard, autoscaler or metrics agent: seconds saved, and idle load."""
+    from ray._private import node, ray_constants, utils
+
+    skipped = ["start_api_server", "start_monitor"] + ([] if logs else ["start_log_monitor"])
+    with (
+        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),  # in case Ray was imported earlier
+        mock.patch.object(utils, "get_dashboard_dependency_error", ImportError),
+        mock.patch.multiple(node.Node, **dict.fromkeys(skipped, lambda *_, **__: None)),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def variables(values: dict[str, str | None]) -> Iterator[None]:
+    """Set these, or unset those that are None. Changes that other threads make to others are kept."""
+
+    def assign(values: dict[str, str | None]) -> None:
+        for name, value in values.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+    before = {name: os.environ.get(name) for name in values}
+    assign(values)
+    try:
+        yield
+    finally:
+        assign(before)
+
+
+def forget_token() -> None:
+    from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
+
+    AuthenticationTokenLoader.instance().reset_cache()
+
+
+@contextlib.contextmanager
+def embedded(*, logs: bool = False) -> Iterator[None]:
+    """A Ray cluster of this machine alone, on loopback, that ends with this block or this process."""
+    from tilewright.target.cpu import host_cpu
+
+    with short_folder() as folder:
+        settings: dict[str, str | None] = {**dict.fromkeys(_INHERITED), **private_environment(folder)}
+        home = settings.pop("HOME")
+        with variables(settings):
+            import ray
+
+            forget_token()
+            try:
+                with variables({"HOME": home}), lean_nodes(logs=logs):
+                    ray.init(
+                        address="local",
+                        num_cpus=host_cpu().threads,
+                        resources={"TPU": 0},
+                        object_store_memory=256 << 20,
+                        include_dashboard=False,
+                        log_to_driver=logs,
+                        logging_level="ERROR",
+                        _system_config=dict(QUIET),
+                    )
+                yield
+            finally:
+                ray.shutdown(wait_for_processes=True)
+                forget_token()
+
+
+@contextlib.contextmanager
+def connected(address: str, modules: list[str]) -> Iterator[None]:
+    """A connection to the cluster at `address`, whose workers can import the files and folders `modules`."""
+    if "://" in address:
+        raise ClusterError(
+            f"{address} is a URL: `tilewright submit` takes the dashboard's URL, and other commands take "
+            "'auto' or the head's HOST:PORT, on a machine of the cluster"
+        )
+    with variables({"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}):
+        import ray
+
+    # A submitted job brought its modules along, and Ray refuses a second list.
+    runtime_env: dict[str, Any] = {"py_modules": modules} if modules and IN_RAY_JOB not in os.environ else {}
+    try:
+        try:
+            ray.init(address=address, runtime_env=runtime_env or None, logging_level="ERROR")
+        except (ConnectionError, ValueError) as error:
+            raise ClusterError(f"cannot join the Ray cluster at {address}: {error}") from error
+        yield
+    finally:
+        ray.shutdown()
+
+
+def _has_session() -> bool:
+    return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
+
+
+def is_private(address: str | None) -> bool:
+    return address is None and IN_RAY_JOB not in os.environ and not _has_session()
+
+
+def session(
+    address: str | None, modules: list[str], private: bool
+) -> contextlib.AbstractContextManager[None]:
+    """A private cluster, or the caller's own Ray session if there is one, or the cluster at `address`."""
+    if private:
+        return embedded(logs=bool(modules))
+    return contextlib.nullcontext() if _has_session() else connected(address or "auto", modules)
+
+
+def check_lasting(store: str) -> None:
+    """Refuse a store in a Ray session's folder, which is where a submitted job's relative paths lead."""
+    if re.search(r"/session_(latest|[^/]+/runtime_resources)/", f"{store}/"):
+        raise ClusterError(
+            f"the store {store} lies in Ray's temporary folder, and would vanish with it: give --store an "
+            "s3:// URI, or an absolute path on a disk that lasts"
+        )
