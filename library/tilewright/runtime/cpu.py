@@ -15,11 +15,10 @@ from numpy._core import _multiarray_umath  # type: ignore[attr-defined, unused-i
 
 from tilewright.codegen.binary import Binary, Param
 from tilewright.codegen.llvm import pool, shim
-from tilewright.codegen.llvm.machine import compile_text
 from tilewright.errors import TargetError
 from tilewright.ir.dtypes import numpy_dtype
 from tilewright.runtime.arguments import Array, KernelIndexError, aligned_empty, capsule_address
-from tilewright.runtime.jit import Library
+from tilewright.runtime.jit import Library, compile_quickly
 from tilewright.target import Target
 from tilewright.target.cpu import host_cpu
 
@@ -46,12 +45,11 @@ class _Method(ctypes.Structure):
 
 @functools.cache
 def _compile_support() -> tuple[Library, _Method]:
-    cpu = host_cpu()
     numpy_api = ctypes.cast(capsule_address(_multiarray_umath._ARRAY_API), ctypes.POINTER(ctypes.c_void_p))
     imports = {name: numpy_api[position] for name, position in shim.NUMPY_SYMBOLS.items()}
     for name in shim.PYTHON_SYMBOLS:
         imports[name] = ctypes.addressof(ctypes.c_char.in_dll(ctypes.pythonapi, name))
-    code = compile_text(pool.pool_text(cpu) + shim.shim_text(), cpu)
+    code = compile_quickly(pool.pool_text(host_cpu()) + shim.shim_text())
     library = Library(code, (pool.LAUNCH, pool.RESET, shim.CALL), imports)
     os.register_at_fork(after_in_child=ctypes.PYFUNCTYPE(None)(library[pool.RESET]))
     support = library, _Method(b"kernel", library[shim.CALL], _FASTCALL_WITH_KEYWORDS, None)
@@ -74,14 +72,6 @@ def raise_status(status: int) -> NoReturn:
     if status == pool.OUT_OF_MEMORY:
         raise MemoryError("there is no memory for the kernel's scratch")
     raise KernelIndexError("an index that the kernel read from its inputs is out of range")
-
-
-def link(binary: Binary) -> tuple[Library, int, int]:
-    """The binary in this process, its entry, and its `prepare` or 0."""
-    require_runnable(Target.parse(binary.target))
-    symbols = [binary.symbol] + [f"{binary.symbol}_prepare"] * (binary.state_bytes > 0)
-    library = Library(binary.code, symbols)
-    return library, library[symbols[0]], library[symbols[-1]] if binary.state_bytes else 0
 
 
 @functools.lru_cache(maxsize=64)
@@ -110,23 +100,32 @@ class CpuDevice:
 
 
 class CpuKernel:
-    """The tables that the native call reads. Each function made from them keeps all their memory alive."""
+    """The tables that the native call reads. Each function made from them keeps all their memory alive.
 
-    def __init__(self, binary: Binary, bound: Mapping[str, Array]) -> None:
-        library, entry, prepare = link(binary)
+    `allocate(bytes)` supplies the state and the scratch, for a caller that makes one call at a time.
+    """
+
+    def __init__(
+        self, binary: Binary, bound: Mapping[str, Array], allocate: Callable[[int], Array] | None = None
+    ) -> None:
+        require_runnable(Target.parse(binary.target))
+        symbols = [binary.symbol] + [f"{binary.symbol}_prepare"] * (binary.state_bytes > 0)
+        library = Library(binary.code, symbols)
+        prepare = library[symbols[-1]] if binary.state_bytes else 0
         args = np.array([bound[p.name].ctypes.data if p.name in bound else 0 for p in binary.params] + [0])
         state = None
         if prepare and all(p.name in bound for p in binary.params if p.constant):
-            state, scratch = (
-                aligned_empty((n,), "uint8") for n in (binary.state_bytes, binary.scratch_bytes)
-            )
+            state, scratch = map(allocate or _bytes, (binary.state_bytes, binary.scratch_bytes))
             args[-1] = state.ctypes.data
             if status := Entry(prepare)(args.ctypes.data, scratch.ctypes.data, launch_address()):
                 raise_status(status)
             prepare = 0
-        layout = pool.block_layout(binary.scratch_bytes, binary.state_bytes if prepare else 0)
-        record = np.array([entry, prepare, *layout, 0])
-        weakref.finalize(library, _free_spare, record).atexit = False
+        size, offset = pool.block_layout(binary.scratch_bytes, binary.state_bytes if prepare else 0)
+        record = np.array([library[binary.symbol], prepare, size, offset, 0])
+        if (block := allocate(size) if allocate else None) is not None:
+            record[-1] = block.ctypes.data
+        else:
+            weakref.finalize(library, _free_spare, record).atexit = False
 
         free = [(slot, p) for slot, p in enumerate(binary.params) if p.name not in bound]
         shapes = [np.array(p.shape, np.int64) for _, p in free]
@@ -138,13 +137,17 @@ class CpuKernel:
             words += [slot, p.is_output, id(dtype.type), id(dtype), len(shape), shape.ctypes.data]
             words += [int(shape.prod()) * dtype.itemsize, flags]
         self._table = np.array(words, np.int64).tobytes()
-        self._memory = library, dict(bound), state, args, record, shapes, dtypes
+        self._memory = library, dict(bound), state, block, args, record, shapes, dtypes
         self.call = self.shortcut(lambda *values: NotImplemented)
 
     def shortcut(self, general: Callable[..., Any]) -> Callable[..., Any]:
         closure = self._table, general, raise_status, self._memory
         function: Callable[..., Any] = _new_function(ctypes.addressof(_support()[1]), closure, None)
         return function
+
+
+def _bytes(size: int) -> Array:
+    return aligned_empty((size,), "uint8")
 
 
 def _free_spare(record: Array) -> None:

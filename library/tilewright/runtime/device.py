@@ -32,13 +32,13 @@ class Trial(Protocol):
     """A candidate, loaded on a stage."""
 
     def run(self, poison: Sequence[Array]) -> tuple[Sequence[Array], float]:
-        """Run once, from outputs that hold `poison` and spoilt scratch. Returns the outputs and seconds."""
+        """Run once, on spoilt scratch and outputs full of `poison`. Returns the outputs and the seconds."""
 
     def time(self, calls: int) -> float:
         """The seconds that `calls` calls in a row take."""
 
     def inspect(self) -> None:
-        """Raise `StrayWrite` if an input or a guard zone has changed, and restore it."""
+        """Raise `StrayWrite` if an input or a guard zone has changed. The process is then replaced."""
 
 
 class Stage(Protocol):

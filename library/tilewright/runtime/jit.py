@@ -23,6 +23,20 @@ def _jit(generation: int) -> binding.LLJIT:
     return binding.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
 
 
+def compile_quickly(text: str) -> bytes:
+    """An object for this machine, unoptimised: for glue, where compiling takes longer than all its runs."""
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    target = binding.Target.from_triple(binding.get_process_triple())
+    with (
+        target.create_target_machine(opt=0, reloc="pic", codemodel="small") as machine,
+        binding.create_context() as context,
+        binding.parse_assembly(text, context) as module,
+    ):
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        return bytes(machine.emit_object(module))
+
+
 class Library:
     """Linked code, and the addresses of its `exports`. They are valid for as long as this object lives."""
 

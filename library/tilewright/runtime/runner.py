@@ -17,6 +17,8 @@ from tilewright.target import Target
 __all__ = ["Measurement", "Runner"]
 
 Workload = PrimFunc | IRModule | str
+# Has glibc reuse freed blocks, so that each candidate's scratch is not paged in afresh.
+_KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(128 << 20)}
 
 
 def _bench(target: str, seed: int) -> object:
@@ -37,7 +39,7 @@ class Runner:
         self, func: Workload | None, target: str | Target = "llvm", seed: int = 0, timeout_s: float = 10.0
     ) -> None:
         self.timeout_s = timeout_s
-        self._worker = Worker(_bench, str(Target.parse(target)), seed)
+        self._worker = Worker(_bench, str(Target.parse(target)), seed, env=_KEEP_MEMORY)
         self._script: str | None = None
         self._prepared: tuple[int, str] | None = None
         if func is not None:

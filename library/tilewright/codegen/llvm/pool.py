@@ -40,8 +40,6 @@ declare i32 @pthread_cond_wait(ptr, ptr)
 declare i32 @pthread_cond_signal(ptr)
 declare i32 @sched_yield()
 declare i32 @clock_gettime(i32, ptr)
-declare i32 @posix_memalign(ptr, i64, i64)
-declare void @free(ptr)
 
 ; Run all that can be claimed from one slot. Returns the number of units.
 define internal i64 @$P.drain(i64 %from, i64 %me) nounwind {
@@ -353,6 +351,11 @@ define $linkage void @$RESET() nounwind {
   store atomic i64 0, ptr @$P.pool release, align 8
   ret void
 }
+"""
+
+_INVOKE = """
+declare i32 @posix_memalign(ptr, $size, $size)
+declare void @free(ptr)
 
 ; Call a kernel. %kernel is { entry, prepare or null, bytes to allocate, offset of the state, spare block }.
 ; A call takes the spare block and puts it back, so only calls that overlap in time allocate. With a
@@ -360,13 +363,13 @@ define $linkage void @$RESET() nounwind {
 define $linkage i32 @$INVOKE(ptr %kernel, ptr %args, ptr %state) nounwind {
 entry:
   %fresh = alloca ptr
-  %fields = load { ptr, ptr, i64, i64 }, ptr %kernel
-  %run = extractvalue { ptr, ptr, i64, i64 } %fields, 0
-  %prepare = extractvalue { ptr, ptr, i64, i64 } %fields, 1
-  %bytes = extractvalue { ptr, ptr, i64, i64 } %fields, 2
-  %offset = extractvalue { ptr, ptr, i64, i64 } %fields, 3
-  %spare.at = getelementptr i64, ptr %kernel, i64 4
-  %none = icmp eq i64 %bytes, 0
+  %fields = load { ptr, ptr, $size, $size }, ptr %kernel
+  %run = extractvalue { ptr, ptr, $size, $size } %fields, 0
+  %prepare = extractvalue { ptr, ptr, $size, $size } %fields, 1
+  %bytes = extractvalue { ptr, ptr, $size, $size } %fields, 2
+  %offset = extractvalue { ptr, ptr, $size, $size } %fields, 3
+  %spare.at = getelementptr $size, ptr %kernel, $size 4
+  %none = icmp eq $size %bytes, 0
   br i1 %none, label %bare, label %take
 bare:
   %bare.status = call i32 %run(ptr %args, ptr null, ptr @$LAUNCH)
@@ -376,9 +379,9 @@ take:
   %missing = icmp eq ptr %spare, null
   br i1 %missing, label %allocate, label %ready
 allocate:
-  %large = icmp uge i64 %bytes, 4194304
-  %alignment = select i1 %large, i64 2097152, i64 64
-  %error = call i32 @posix_memalign(ptr %fresh, i64 %alignment, i64 %bytes)
+  %large = icmp uge $size %bytes, 4194304
+  %alignment = select i1 %large, $size 2097152, $size 64
+  %error = call i32 @posix_memalign(ptr %fresh, $size %alignment, $size %bytes)
   %failed = icmp ne i32 %error, 0
   br i1 %failed, label %refuse, label %allocated
 refuse:
@@ -392,7 +395,7 @@ ready:
   %prepared = icmp eq ptr %prepare, null
   br i1 %prepared, label %compute, label %fill
 fill:
-  %own.state = getelementptr i8, ptr %block, i64 %offset
+  %own.state = getelementptr i8, ptr %block, $size %offset
   store ptr %own.state, ptr %state
   %fill.status = call i32 %prepare(ptr %args, ptr %block, ptr @$LAUNCH)
   br label %compute
@@ -403,6 +406,23 @@ compute:
   call void @free(ptr %other)
   %status = or i32 %early, %late
   ret i32 %status
+}
+"""
+
+_ONE_THREAD = """
+define $linkage void @$LAUNCH(ptr %task, ptr %context, i64 %count, i64 %limit) nounwind {
+entry:
+  %any = icmp sgt i64 %count, 0
+  br i1 %any, label %alone, label %out
+alone:
+  call void %task(ptr %context, i64 0, i64 %count, i64 0)
+  br label %out
+out:
+  ret void
+}
+
+define internal void @$P.stop() nounwind {
+  ret void
 }
 """
 
@@ -504,14 +524,15 @@ STOP = f"{PREFIX}.stop"
 
 
 def pool_text(cpu: Cpu, standalone: bool = False) -> str:
-    """Defines LAUNCH, INVOKE and RESET for a 64-bit CPU.
+    """Defines LAUNCH, INVOKE and RESET. On Hexagon, LAUNCH runs everything on the caller.
 
     A `standalone` pool has weak symbols, so that all copies in a program are one. It resets itself after
     a fork, and defines STOP for a destructor to call.
     """
-    system = _LINUX if "linux" in cpu.triple else _ELSEWHERE
+    threaded = cpu.arch in _PAUSE
+    system = _LINUX if threaded and "linux" in cpu.triple else _ELSEWHERE
     first_use = "call i32 @pthread_once(ptr @$P.once, ptr @$P.watch_forks)" if standalone else ""
-    text = _POOL + "$declarations" + _STANDALONE * standalone
+    text = (_POOL + _STANDALONE * standalone if threaded else _ONE_THREAD) + _INVOKE + "$declarations"
     text = Template(text).safe_substitute(system, first_use=first_use)
     fields = enumerate(("workers", "cores", "core", "mask"), start=1)
     return Template(text).substitute(
@@ -525,7 +546,8 @@ def pool_text(cpu: Cpu, standalone: bool = False) -> str:
         units=UNITS_PER_THREAD,
         spin_ns=SPIN_NS,
         out_of_memory=OUT_OF_MEMORY,
-        pause=_PAUSE[cpu.arch],
+        pause=_PAUSE.get(cpu.arch),
+        size=size_type(cpu),
     )
 
 
@@ -533,3 +555,7 @@ def block_layout(scratch_bytes: int, state_bytes: int) -> tuple[int, int]:
     """For INVOKE: the bytes to allocate for a call that needs this much of each, and the state's offset."""
     offset = -(-scratch_bytes // 64) * 64
     return offset + state_bytes, offset
+
+
+def size_type(cpu: Cpu) -> str:
+    return "i32" if cpu.arch == "hexagon" else "i64"
