@@ -18,7 +18,7 @@ def workload_key(program: PrimFunc | IRModule) -> str:
 
 
 def family_key(program: PrimFunc | IRModule) -> str:
-    """Equal for the same operations on tensors of the same ranks and types, whatever the sizes and constants."""
+    """Equal for the same operations on the same ranks and types, whatever the sizes and constants."""
     return "f" + _Family(program, {}).digest()
 
 

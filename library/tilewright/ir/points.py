@@ -1,9 +1,9 @@
-"""Facts about indices over all values of their variables: by algebra if possible, else by bounded counting."""
+"""Facts about indices over all values of their variables: by algebra, or else by bounded counting."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -40,6 +40,11 @@ def without_lookups(index: Index) -> Index:
         for a, c in index.terms
     ]
     return ix.linear(parts, index.const)
+
+
+def edges(indices: Sequence[Index], shape: Sequence[int]) -> list[Index]:
+    """What is `>= 0` just where `indices` are inside `shape`."""
+    return [edge for index, n in zip(indices, shape) for edge in (index, n - 1 - index)]
 
 
 def groups(indices: Sequence[Index]) -> list[list[int]]:
@@ -162,8 +167,7 @@ class Image:
 
     def __init__(self, indices: Sequence[Index], shape: Sequence[int], guards: Sequence[Index] = ()) -> None:
         self.indices, self.shape = list(map(without_lookups, indices)), shape
-        edges = [edge for index, n in zip(self.indices, shape) for edge in (index, n - 1 - index)]
-        self.guards = [guard for guard in dict.fromkeys([*guards, *edges]) if guard.lo < 0]
+        self.guards = [g for g in dict.fromkeys([*guards, *edges(self.indices, shape)]) if g.lo < 0]
 
     def parts(self) -> Iterator[tuple[list[int], list[Index]]]:
         """The dimensions and guards of each independent group."""
@@ -177,21 +181,32 @@ class Image:
     def _count(self, dimensions: list[int], guards: list[Index]) -> int:
         indices, shape = [self.indices[d] for d in dimensions], [self.shape[d] for d in dimensions]
         variables = frozenset().union(*(index.vars for index in indices))
-        if not guards and one_to_one(indices):
-            return size(variables)
-        if len(indices) == 1 and guards == [shape[0] - 1 - indices[0]] and one_to_one(indices):
-            if (indices[0].lo, indices[0].hi) == (0, size(variables) - 1):
-                return shape[0]  # a split that overshoots
+        if one_to_one(indices):
+            if not guards:
+                return size(variables)
+            fills_box = size(variables) == math.prod(e.hi + 1 for e in indices)
+            clipped = {n - 1 - e for e, n in zip(indices, shape)}.issuperset(guards)
+            if fills_box and clipped and all(e.lo == 0 for e in indices):  # splits that overshoot
+                return math.prod(min(e.hi + 1, n) for e, n in zip(indices, shape))
         return len(distinct(values(ix.flatten(indices, shape), guards)))
 
-    def keys(self) -> Keys:
-        """The row-major position of each point, once."""
+    def keys(self, dimensions: Collection[int] | None = None) -> Keys:
+        """The row-major position of each point, once. `dimensions` may choose some of the groups."""
         if math.prod(self.shape) >> 62:
             raise TooManyPoints
         keys, strides = np.zeros(1, np.int64), ix.strides(self.shape)
-        for dimensions, guards in self.parts():
-            part = distinct(values(ix.linear((self.indices[d], strides[d]) for d in dimensions), guards))
-            if len(keys) * len(part) > MAX_POINTS:
-                raise TooManyPoints
-            keys = np.add.outer(keys, part).ravel()
+        for own, guards in self.parts():
+            if dimensions is None or not own or own[0] in dimensions:
+                part = distinct(values(ix.linear((self.indices[d], strides[d]) for d in own), guards))
+                if len(keys) * len(part) > MAX_POINTS:
+                    raise TooManyPoints
+                keys = np.add.outer(keys, part).ravel()
         return keys
+
+    def inside(self, other: Image) -> bool:
+        """Whether `other`, in a box of the same shape, reaches every one of these points."""
+        joint: list[set[int]] = [set()]
+        for own, _ in (*self.parts(), *other.parts()):
+            linked = [group for group in joint if group.intersection(own)]
+            joint = [group for group in joint if group not in linked] + [set(own).union(*linked)]
+        return all(np.isin(self.keys(group), other.keys(group)).all() for group in joint) or not self.count()

@@ -23,6 +23,7 @@ from tilewright.ir.program import Block, Call, Layout, Loop, Node, PrimFunc
 
 __all__ = ["Unsound", "check_calls", "check_layout", "checked", "make_call", "verified", "writes_all"]
 MAX_CALL_DEPTH = 32
+_UNWRITTEN = "are not written earlier, in the same iteration of any loops around both"
 
 
 class Unsound(ProgramError):
@@ -32,14 +33,17 @@ class Unsound(ProgramError):
 
 
 def verified(func: PrimFunc) -> PrimFunc:
-    """`func` with `repeats` worked out for each block. Its definitions must have been `checked`."""
+    """`func` with `repeats` and `initialises` worked out. Its definitions must have been `checked`."""
     verifier = _Verifier(func)
     verifier.run()
 
     def rebuild(node: Node) -> Node:
         if isinstance(node, Loop):
             return replace(node, body=tuple(map(rebuild, node.body)))  # type: ignore[arg-type]
-        return replace(node, repeats=verifier.repeats[node]) if isinstance(node, Block) else node
+        if isinstance(node, Call):
+            return node
+        patches = node in verifier.amending and not node.definition.reducer
+        return replace(node, repeats=verifier.repeats[node], initialises=node.initialises and not patches)
 
     return replace(func, body=tuple(map(rebuild, func.body)))
 
@@ -56,6 +60,7 @@ class _Verifier:
             for buffer in (*leaf.reads, *leaf.writes):
                 self.users.setdefault(buffer, []).append(leaf)
         self.repeats: dict[Block, frozenset[Var]] = {}
+        self.final: dict[Buffer, list[Block]] = {}  # the writers, less one that only starts another
         self.whole: set[Buffer] = set()
         self.amending: set[Block] = set()  # blocks that change what an earlier block wrote
 
@@ -100,10 +105,8 @@ class _Verifier:
                 raise ProgramError(f"{axis.name} = {binding} is not shown to stay in range({axis.extent})")
         path, reducing = self.paths[block], block.reduce_loops
         self.repeats[block] = repeats = _repeats(block, [loop.var for loop in path])
-        if both := reducing & (block.spatial_loops | repeats):
-            name = min(var.name for var in both)
-            raise ProgramError(f"loop {name} must step through the reduction only, and reach each term once")
-        if any(guard.vars & reducing and guard.vars - reducing for guard in block.guards):
+        own = reducing - block.spatial_loops
+        if any(guard.vars & own and guard.vars - own for guard in block.guards):
             raise ProgramError("a condition mixes reduce loops with others; use T.if_then_else in the value")
         inside_reduction = False
         for loop in path:
@@ -125,29 +128,60 @@ class _Verifier:
             raise ProgramError(f"{buffer.name} is constant, so it cannot be written")
         if len(blocks) < len(writers) > 1:
             raise ProgramError(f"{buffer.name} is written by a call, so nothing else may write it")
-        if len(blocks) > 1:
-            written = self.check_overlaps(blocks)
-        elif blocks:
-            if not blocks[0].initialises:
-                raise ProgramError(f"{buffer.name} is accumulated into without a start value")
-            _require_terms(blocks[0], _terms(blocks[0]).count())
+        self.final[buffer] = blocks
+        if len(blocks) == 2 and self.is_start_of(*blocks):
+            self.final[buffer] = blocks = blocks[1:]
+        elif len(blocks) == 1 and not blocks[0].initialises:
+            raise ProgramError(f"{buffer.name} is accumulated into without a start value")
+        if len(blocks) == 1:
+            self.check_terms(blocks[0])
+            tiled = all(self.shared(blocks[0], user) for user in self.users[buffer] if user not in writers)
+            if tiled and buffer not in self.func.params:
+                return  # each tile is checked against its readers instead
             written = _written(blocks[0], []).count()
-        if not blocks or written == buffer.size:
+        else:
+            written = self.check_overlaps(blocks) if blocks else buffer.size
+        if written == buffer.size:
             self.whole.add(buffer)
         elif buffer in self.func.params:
             raise ProgramError(f"only {written} of the {buffer.size} elements of {buffer.name} are written")
 
+    def check_terms(self, block: Block) -> None:
+        """Each element that the block starts gets every term of its reduction."""
+        if block.reduce_loops.isdisjoint(block.spatial_loops):
+            return _require_terms(block, _terms(block).count())
+        loops = [loop.var for loop in self.paths[block]]
+        outer = list(itertools.takewhile(lambda var: var not in block.reduce_loops, loops))
+        axes = [*outer, *block.definition.axes]
+        indices = [*(var.index for var in outer), *block.bindings]
+        reached = Image(indices, [axis.extent for axis in axes], block.guards).count()
+        _require_terms(block, reached // max(1, _written(block, outer).count()))
+
+    def is_start_of(self, first: Block, later: Block) -> bool:
+        """Whether `first` does nothing but set the start value for `later`, tile by tile."""
+        shared = self.shared(first, later)
+        return (
+            bool(later.definition.reducer and not later.initialises and not first.definition.reducer)
+            and self.repeats[later] <= set(shared)
+            and later.reduce_loops.isdisjoint(shared)
+            and _supplies(first, later.at, _spatial_guards(later), shared)
+            and _supplies(later, first.at, first.guards, shared)
+        )
+
     def check_overlaps(self, blocks: list[Block]) -> int:
         """Where blocks overlap, the later has the last word, and a reduction gets each term once."""
+        if any(block.reduce_loops & block.spatial_loops for block in blocks):
+            raise ProgramError("a loop is fused from spatial and reduce loops, so it must be the only writer")
         reach = {block: _written(block, []).keys() for block in blocks}
         for first, later in itertools.combinations(blocks, 2):
             same = first.definition is later.definition
             if (same and not first.definition.reducer) or not np.isin(reach[first], reach[later]).any():
                 continue
             shared = self.shared(first, later)
-            if first.definition.reducer:
-                if not same or later.initialises or np.isin(_terms(first).keys(), _terms(later).keys()).any():
-                    raise ProgramError(f"it changes the result of the reduction {first.name!r} in place")
+            if first.definition.reducer and (
+                not same or later.initialises or np.isin(_terms(first).keys(), _terms(later).keys()).any()
+            ):
+                raise ProgramError(f"it changes the result of the reduction {first.name!r} in place")
             if not later.initialises and (
                 self.repeats[later].difference(shared)
                 or later.reduce_loops.intersection(shared) - first.reduce_loops
@@ -200,11 +234,12 @@ class _Verifier:
     def require_written(
         self, reader: Block, buffer: Buffer, at: Sequence[Index], guards: Sequence[Index]
     ) -> None:
-        """The elements `at` were written earlier in the same iteration, and are final unless `reader` writes them."""
-        writers = [w for w in self.writers[buffer] if isinstance(w, Block) and w is not reader]
-        if len(writers) == 1 and _same_element(writers[0], at, guards, self.shared(writers[0], reader)):
-            if self.order[writers[0]] < self.order[reader]:
+        """The elements `at` are written earlier in the same iteration, and finished unless by `reader`."""
+        writers = [writer for writer in self.final[buffer] if writer is not reader]
+        if len(writers) == 1 and self.order[writers[0]] < self.order[reader]:
+            if _supplies(writers[0], at, guards, self.shared(writers[0], reader)):
                 return
+            raise ProgramError(f"it reads elements of {buffer.name} that {_UNWRITTEN}")
         indices = [*at, *guards, *(e for w in writers for e in (*w.at, *w.guards))]
         used = frozenset().union(*(e.vars for e in indices))
         shared = {w: [var for var in self.shared(w, reader) if var in used] for w in writers}
@@ -226,14 +261,27 @@ class _Verifier:
                 ):
                     raise ProgramError(f"it reads {buffer.name} before {writer.name!r} has finished it")
         if not found.all():
-            when = "the same iteration of their loops has not written" if loops else "are not written by then"
-            raise ProgramError(f"it reads elements of {buffer.name} that {when}")
+            raise ProgramError(f"it reads elements of {buffer.name} that {_UNWRITTEN}")
 
 
-def _same_element(writer: Block, at: Sequence[Index], guards: Sequence[Index], shared: list[Var]) -> bool:
-    """Whether `at` is just what the writer wrote, as when the two are side by side in one loop."""
-    alike = tuple(at) == writer.at and set(_spatial_guards(writer)) <= set(guards)
-    return alike and writer.initialises and writer.spatial_loops <= set(shared)
+def _supplies(writer: Block, at: Sequence[Index], guards: Sequence[Index], shared: list[Var]) -> bool:
+    """Whether, in each iteration of the `shared` loops, `writer` writes the elements `at`."""
+    outer, buffer = frozenset(shared), writer.buffer
+    common = {guard for guard in guards if guard.vars <= outer}.union(points.edges(writer.at, buffer.shape))
+    own = [guard for guard in _spatial_guards(writer) if guard not in common]
+    tile = [index.partition(index.vars - outer)[1] for index in writer.at]
+    tile = [offset - offset.lo for offset in tile]
+    if all(outer.isdisjoint(e.vars) for e in (*tile, *own)):  # every tile is alike, so look at one
+        wanted, shape = (
+            [e - index + offset for e, index, offset in zip(at, writer.at, tile)],
+            [e.hi + 1 for e in tile],
+        )
+        fits = all(e.lo >= 0 and e.hi < n and outer.isdisjoint(e.vars) for e, n in zip(wanted, shape))
+        local = [guard for guard in guards if outer.isdisjoint(guard.vars)]
+        if fits and Image(wanted, shape, local).inside(Image(tile, shape, own)):
+            return True
+    loops = [var for var in shared if any(var in e.vars for e in (*at, *guards, *writer.at, *writer.guards))]
+    return _image(loops, at, buffer, guards).inside(_written(writer, loops))
 
 
 def _image(loops: list[Var], at: Sequence[Index], buffer: Buffer, guards: Sequence[Index]) -> Image:
@@ -244,7 +292,7 @@ def _image(loops: list[Var], at: Sequence[Index], buffer: Buffer, guards: Sequen
 
 
 def _spatial_guards(block: Block) -> list[Index]:
-    return [guard for guard in block.guards if guard.vars.isdisjoint(block.reduce_loops)]
+    return [g for g in block.guards if g.vars & block.spatial_loops or not g.vars & block.reduce_loops]
 
 
 def _written(block: Block, loops: list[Var]) -> Image:

@@ -33,7 +33,7 @@ def reference(program: PrimFunc | IRModule, *inputs: Any) -> Any:
 def evaluate(
     program: PrimFunc | IRModule, inputs: Sequence[Any], precise: bool = True
 ) -> dict[Buffer, Array]:
-    """Every buffer of the entry function. Half types are held as float32; if `precise`, all floats as float64.
+    """Every buffer of the entry function, with half types as float32, or if `precise` all floats as float64.
 
     Either way, values are rounded where the program casts to a narrower type or stores a half type.
     """
@@ -79,19 +79,14 @@ def _call(module: IRModule, call: Call, memory: Memory) -> None:
 
 
 def _combine(blocks: list[Block], memory: Memory) -> Array:
-    """The first definition everywhere, and each different one after it over the elements of its block."""
-    if carried := [block for block in blocks if not block.initialises]:
-        if all(b.definition is carried[0].definition for b in carried) and _covers(carried):
-            return compute(carried[0].definition, memory)
-    result = compute(blocks[0].definition, memory)
-    if any(block.definition is not blocks[0].definition for block in blocks):
-        for block in blocks[1:]:
-            result = np.where(_reach(block), compute(block.definition, memory), result)
+    """Each element has the definition of the last block that writes it."""
+    if len(blocks) == 2 and _reach(blocks[1]).all():
+        return compute(blocks[1].definition, memory)
+    computed = {of: compute(of, memory) for of in dict.fromkeys(block.definition for block in blocks)}
+    result = computed[blocks[0].definition]
+    for block in blocks[1:] if len(computed) > 1 else ():
+        result = np.where(_reach(block), computed[block.definition], result)
     return result
-
-
-def _covers(blocks: list[Block]) -> bool:
-    return bool(np.logical_or.reduce([_reach(block) for block in blocks]).all())
 
 
 def _reach(block: Block) -> Array:

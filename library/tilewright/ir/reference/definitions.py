@@ -152,7 +152,7 @@ def _multiply(a: Array, b: Array, sizes: list[int], kept: int) -> Array:
     if not (rows and columns) and depth <= _WINDOW:
         every = list(range(len(sizes)))
         result = np.einsum(a, every, b, every, every[:kept])
-        return result * copies
+        return np.asarray(result * copies)
     if dtype.kind != "f" and math.prod(max(-int(x.min()), int(x.max())) for x in (a, b)) * depth < 2**53:
         a, b = a.astype(np.float64), b.astype(np.float64)  # exact, and BLAS has no integers
     count = math.prod(a.shape[d] for d in batch)
@@ -163,4 +163,4 @@ def _multiply(a: Array, b: Array, sizes: list[int], kept: int) -> Array:
         result = result.astype(np.int64).astype(dtype)
     order = batch + rows + columns
     result = result.reshape([max(a.shape[d], b.shape[d]) for d in order])
-    return result.transpose([order.index(d) for d in range(kept)]) * copies
+    return np.asarray(result.transpose([order.index(d) for d in range(kept)]) * copies)

@@ -105,8 +105,8 @@ def make_block(
             known += [test] if test else []
     for axis, binding in header.bindings.items():
         known += [axis.index - binding.lo, binding.hi - axis.index]
-    if any(bounds.unproved(value).values()):  # loads that only the loops keep in range
-        value = _only_where(known, value)
+    if any(bounds.unproved(value).values()) and not bounds.unproved(_only_where(known, value)):
+        value = _only_where(known, value)  # loads that only the loops keep in range
 
     spatial = _own_axes(store, [v for v in header.bindings if v not in reduce])
     inverse, region = _invert(store.target, spatial, [v for v in bindings if v not in reduce])
@@ -116,8 +116,8 @@ def make_block(
     if any(axis not in bound for axis in spatial):
         bound = {a: index.substitute(bindings) for a, index in zip(spatial, at)} | bound
     limit("axes in a block", len(bound))
-    value, start = (e and _only_where(region, e.substitute(renamed)) for e in (value, start))
-    assert value is not None
+    value = _only_where(region, value.substitute(renamed))
+    start = start and _only_where(region, start.substitute(renamed))
     if reducer and start is None:
         start = _start(spatial, earlier, buffer.name)
     definition = bounds.checked(Definition(buffer, tuple(bound), spatial, value, reducer, start))
@@ -175,7 +175,7 @@ def _reduction(store: Store) -> tuple[str | None, Expr]:
 
 
 def _own_axes(store: Store, declared: list[Var]) -> tuple[Var, ...]:
-    """An axis for each dimension written: the declared one where the subscript is just that, else a new one."""
+    """An axis for each dimension written: a declared one if the subscript is just that, else a new one."""
     axes: list[Var] = []
     for d, (index, n, name) in enumerate(zip(store.target.at, store.target.buffer.shape, store.names)):
         fitting = [axis for axis in declared if axis.extent == n and axis.index == index and axis not in axes]
@@ -196,12 +196,11 @@ def _invert(target: Load, spatial: tuple[Var, ...], old: list[Var]) -> tuple[dic
         inverse = points.invert(indices, results) or {}
         errors = (inverse.get(var, ix.ZERO).substitute(forward) - var.index for var in old)
         # Where a subscript overshoots, the inverse was simplified for the elements that exist.
-        facts = [edge for index, n in zip(at, shape) for edge in (index, n - 1 - index)]
-        if all(points.within(error, 1, facts) for error in errors):
+        if all(points.within(error, 1, points.edges(at, shape)) for error in errors):
             if inside and points.size(old) == target.buffer.size:
                 return inverse, []
             gaps = [index.substitute(inverse) - axis for index, axis in zip(at, new)]
-            edges = [edge for var, index in inverse.items() for edge in (index, var.extent - 1 - index)]
+            edges = points.edges(list(inverse.values()), [var.extent for var in inverse])
             return inverse, edges + gaps + [-gap for gap in gaps]
     raise ProgramError(f"cannot show that each element of {target.buffer.name} is written once only")
 

@@ -66,7 +66,7 @@ def _targets(target: ast.expr) -> list[str]:
 
 
 class FunctionReader:
-    """`callee` gives the name and the function that a dotted name stands for, if it is one of the module's."""
+    """`callee` gives the name and the function of the module that a dotted name stands for, if any."""
 
     def __init__(self, reader: Reader, callee: Callable[[str], tuple[str, PrimFunc] | None]) -> None:
         self.reader, self.callee = reader, callee
@@ -429,7 +429,7 @@ class FunctionReader:
 
 
 def _renested(func: PrimFunc) -> PrimFunc:
-    """Plain loops state no schedule, so give each definition a nest of its own, which is what rules expect."""
+    """Plain loops state no schedule, so give each definition a nest of its own, as rules expect."""
     body: list[Node] = []
     for leaf, _ in func.leaves:
         if isinstance(leaf, Call):

@@ -9,7 +9,7 @@ LIMITS = {
     "levels in an expression": 200,
     "terms in an index": 1_000,
     "operations in a computed index": 1_000,
-    "nested loops": 64,
+    "nested loops": 128,
     "dimensions in a buffer": 16,
     "axes in a block": 32,
     "elements in a buffer or steps in a loop": 1 << 40,

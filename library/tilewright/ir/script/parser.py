@@ -112,7 +112,7 @@ class _ModuleReader:
                     reader.apply(commands[reader.spelling(call)], call)  # type: ignore[arg-type]
                 case _ if not ignored(node):
                     raise ProgramError(
-                        "a script is read, not run: it holds imports, then constants, then functions or a module"
+                        "a script is read, not run: it holds imports, constants, then functions or a module"
                     )
 
     def function(self, name: str) -> PrimFunc:
