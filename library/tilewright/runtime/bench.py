@@ -50,7 +50,8 @@ class Bench:
         return sum(workload.nbytes for workload in self._workloads.values())
 
     def prepare(self, script: str) -> None:
-        self._workloads[script] = self._workloads.pop(script, None) or self._make(script)
+        known = script in self._workloads
+        self._workloads[script] = self._workloads.pop(script) if known else self._make(script)
         while len(self._workloads) > 1 and self.held_bytes > MAX_HELD_BYTES:
             del self._workloads[next(iter(self._workloads))]
 

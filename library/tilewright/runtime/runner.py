@@ -58,9 +58,10 @@ class Runner:
                 return False
             try:
                 self._worker.collect()
-            except BaseException:
+            except BaseException as error:
                 self._prepared = None
-                if not self._worker.pending:
+                superseded = self._worker.pending and isinstance(error, Exception)
+                if not superseded:
                     raise
         return True
 

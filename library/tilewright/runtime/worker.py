@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import io
 import os
 import pickle
 import resource
@@ -161,7 +162,7 @@ class _Child:
 
     def __init__(self, env: Mapping[str, str]) -> None:
         self.stream, theirs = socket.socketpair()
-        self.lifeline, watched = socket.socketpair()
+        watched, self.lifeline = map(io.FileIO, os.pipe(), "rw")
         self.log = tempfile.TemporaryFile()  # noqa: SIM115
         self.started = False
         self.failure: BaseException | None = None

@@ -553,7 +553,7 @@ def pool_text(cpu: Cpu, standalone: bool = False) -> str:
 
 def block_layout(scratch_bytes: int, state_bytes: int) -> tuple[int, int]:
     """For INVOKE: the bytes to allocate for a call that needs this much of each, and the state's offset."""
-    offset = -(-scratch_bytes // 64) * 64
+    offset = -(-scratch_bytes // 64) * 64 if state_bytes else scratch_bytes
     return offset + state_bytes, offset
 
 
