@@ -1,0 +1,40 @@
+"""Code generation: a scheduled program becomes a Binary for its target."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from tilewright.codegen.binary import Binary, Param
+from tilewright.errors import BuildError
+
+if TYPE_CHECKING:
+    from tilewright.ir.module import IRModule
+    from tilewright.ir.program import PrimFunc
+    from tilewright.target import Target
+
+
+def signature(func: PrimFunc) -> tuple[Param, ...]:
+    return tuple(Param(p.name, p.shape, p.dtype, p in func.written, p.constant) for p in func.params)
+
+
+def compile_program(program: PrimFunc | IRModule, target: Target) -> Binary:
+    """Compile exactly as scheduled."""
+    from tilewright.codegen.llvm.machine import compile_text
+    from tilewright.codegen.llvm.module import Module
+    from tilewright.ir.module import as_module
+
+    module = as_module(program)
+    if not target.is_cpu:
+        raise BuildError(f"there is no back end for {target.kind}")
+    emitted = Module(module.functions, module.entry, target.cpu)
+    text, entry = emitted.text(), emitted.entry
+    return Binary(
+        target=str(target.resolved()),
+        params=signature(module[module.entry]),
+        symbol=entry.symbol,
+        code=compile_text(text, target.cpu),
+        source=text,
+        threads=target.cpu.threads,
+        scratch_bytes=entry.scratch,
+        state_bytes=entry.state,
+    )

@@ -1,0 +1,126 @@
+"""Loads and stores of scalars and vectors, under masks. A lane that is off never touches memory."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tilewright.codegen.llvm.arithmetic import stored_as
+from tilewright.codegen.llvm.builder import Builder, Value, constant, constants, suffix, vector_type
+from tilewright.ir import dtypes
+from tilewright.ir.expr import Buffer
+
+_BYTE_LANES = 16  # x86 shuffles are cheapest within, or between, groups of this many bytes
+
+
+class Mask(NamedTuple):
+    """The lanes that are on: those in `bits` (lowest first, -1 for all) for which `dynamic` is true too."""
+
+    bits: int = -1
+    dynamic: Value | None = None
+
+    def is_full(self, lanes: int) -> bool:
+        return self.dynamic is None and ~self.bits & (1 << lanes) - 1 == 0
+
+
+ALL, NONE = Mask(), Mask(0)
+
+
+def both(b: Builder, first: Mask, second: Mask) -> Mask:
+    x, y = first.dynamic, second.dynamic
+    return Mask(first.bits & second.bits, b.binary("and", x, y) if x and y else x or y)
+
+
+def as_value(b: Builder, mask: Mask, lanes: int) -> Value:
+    """As `i1`s: a scalar where the lanes all agree."""
+    if Mask(mask.bits).is_full(lanes):
+        return mask.dynamic or constant(1, "i1")
+    fixed = constants([mask.bits >> n & 1 for n in range(lanes)], "i1") if lanes > 1 else constant(0, "i1")
+    return b.binary("and", mask.dynamic, fixed) if mask.dynamic else fixed
+
+
+def any_lane(b: Builder, value: Value) -> Value:
+    return b.call(f"llvm.vector.reduce.or.v{value.lanes}i1", "i1", 1, value) if value.lanes > 1 else value
+
+
+def _key(b: Builder, buffer: Buffer, pointer: Value, lanes: int, mask: Mask) -> tuple[object, ...]:
+    return pointer.ref, lanes, ALL if mask.is_full(lanes) else mask, b.versions.get(buffer)
+
+
+def load(b: Builder, buffer: Buffer, pointer: Value, lanes: int, mask: Mask) -> Value:
+    """Consecutive elements from a scalar `pointer`, or one from each lane of a vector. Lanes off give 0."""
+    scalar, align = stored_as(buffer.dtype), dtypes.itemsize(buffer.dtype)
+    key, wide, depth = _key(b, buffer, pointer, lanes, mask), vector_type(scalar, lanes), pointer.depth
+    if (found := b.cache.get(key)) is not None:
+        return found
+    if pointer.lanes == 1 and mask.is_full(lanes):
+        text = f"load {wide}, {pointer}, align {align}"
+    else:
+        on = b.splat(as_value(b, mask, lanes), lanes)
+        kind, depth = "gather" if pointer.lanes > 1 else "load", max(depth, on.depth)
+        name = f"llvm.masked.{kind}.{suffix(scalar, lanes)}.{suffix('ptr', pointer.lanes)}"
+        text = b.call_text(name, wide, [pointer, on, constant(0, scalar, lanes)])
+    return b.make(text, scalar, lanes, b.read_depth(buffer, depth), key)
+
+
+def load_strided(b: Builder, buffer: Buffer, pointer: Value, stride: int, lanes: int, mask: Mask) -> Value:
+    """Every `stride`th element, picked out of a few whole vectors."""
+    scalar, first = stored_as(buffer.dtype), min(0, stride * (lanes - 1))
+    places = [stride * lane - first for lane in range(lanes)]
+    on = [place for lane, place in enumerate(places) if mask.bits >> lane & 1]
+    result = None
+    for start in range(0, max(places) + 1, lanes):
+        bits = sum(1 << n for n in range(lanes) if min(on) <= start + n <= max(on))
+        if bits:
+            part = load(b, buffer, b.offset(pointer, scalar, first + start), lanes, Mask(bits, mask.dynamic))
+            order = [p - start if start <= p < start + lanes else lanes + n for n, p in enumerate(places)]
+            result = b.shuffle(part, result or part, order)
+    assert result is not None
+    return result
+
+
+def store(b: Builder, buffer: Buffer, pointer: Value, value: Value, mask: Mask) -> None:
+    lanes = value.lanes
+    if pointer.lanes == 1 and mask.is_full(lanes):
+        b.effect(f"store {value}, {pointer}, align {dtypes.itemsize(buffer.dtype)}", buffer)
+    else:
+        kind = "scatter" if pointer.lanes > 1 else "store"
+        name = f"llvm.masked.{kind}.{suffix(value.scalar, lanes)}.{suffix('ptr', pointer.lanes)}"
+        b.effect(
+            b.call_text(name, "void", [value, pointer, b.splat(as_value(b, mask, lanes), lanes)]), buffer
+        )
+    b.remember(_key(b, buffer, pointer, lanes, mask), value, b.depth)
+
+
+@functools.cache
+def _network(size: int, group: int) -> tuple[list[list[tuple[int, int, tuple[int, ...]]]], list[int]]:
+    """Stages of two-input shuffles that transpose `size` vectors, and which result each column is."""
+    rows = [[(row, column) for column in range(size)] for row in range(size)]
+    stages = []
+    for gap in (1 << n for n in range(size.bit_length() - 1)):
+        stage = []
+        for row in range(size):
+            upper = bool(row & gap)
+            if gap < group:  # interleave runs of `gap` elements, within each group
+                starts = [
+                    g + upper * group // 2 + r
+                    for g in range(0, size, group)
+                    for r in range(0, group // 2, gap)
+                ]
+                order = [side + start + n for start in starts for side in (0, size) for n in range(gap)]
+            else:  # the even groups of both, or the odd ones
+                order = [
+                    start + n for start in range(upper * group, 2 * size, 2 * group) for n in range(group)
+                ]
+            stage.append((row & ~gap, row | gap, tuple(order)))
+        rows = [[(rows[a] + rows[c])[n] for n in order] for a, c, order in stage]
+        stages.append(stage)
+    return stages, [rows.index([(row, column) for row in range(size)]) for column in range(size)]
+
+
+def transpose(b: Builder, rows: Sequence[Value], itemsize: int) -> list[Value]:
+    stages, places = _network(len(rows), min(len(rows), _BYTE_LANES // itemsize))
+    for stage in stages:
+        rows = [b.shuffle(rows[a], rows[c], order) for a, c, order in stage]
+    return [rows[place] for place in places]

@@ -1,0 +1,168 @@
+"""Statements of a flat kernel, as LLVM text."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from functools import partial
+
+from tilewright.codegen.llvm import arithmetic, dots, memory
+from tilewright.codegen.llvm.builder import Value
+from tilewright.codegen.llvm.memory import ALL, Mask
+from tilewright.codegen.llvm.values import Values
+from tilewright.errors import BuildError
+from tilewright.ir import dtypes
+from tilewright.ir.expr import Op, identity
+from tilewright.ir.index import Index, const
+from tilewright.lower.flat import Allocate, For, Invoke, Statement, Store, Switch
+
+MAX_INSTRUCTIONS = 400_000
+
+
+class Statements:
+    """`outside` emits what needs another function: a parallel loop, or a call."""
+
+    def __init__(self, values: Values, outside: Callable[[Statements, For | Invoke], None]) -> None:
+        self.v, self.b, self.outside = values, values.b, outside
+
+    def body(self, statements: Iterable[Statement]) -> None:
+        for statement in statements:
+            match statement:
+                case Store():
+                    self.store(statement)
+                case For(kind="parallel") | Invoke():
+                    self.outside(self, statement)
+                case For():
+                    self.loop(statement)
+                case Switch():
+                    self.switch(statement)
+                case Allocate(buffer, "register", body):
+                    self.v.registers.add(buffer)
+                    self.body(body)
+                    self.b.slots = {
+                        slot: value for slot, value in self.b.slots.items() if slot[0] is not buffer
+                    }
+
+    def loop(self, loop: For) -> None:
+        b, v, var = self.b, self.v, loop.var
+        if loop.kind == "vectorized":
+            v.lane, v.lanes = var, 1 << (var.extent - 1).bit_length()
+            self.body(loop.body)
+            v.lane, v.lanes = None, 1
+        elif loop.kind == "unroll":
+            if loop.intrinsic and dots.emit(v, loop):
+                return
+            v.unrolled.append(var)
+            self.unrolled(loop, range(var.extent))
+            v.unrolled.pop()
+        else:
+            start, stop = map(v.index, loop.bounds or (const(0), const(var.extent)))
+            if start.known is None or stop.known is None:
+                b.branches([(b.compare("icmp slt", start, stop), partial(self.serial, loop, start, stop))])
+            elif stop.known - start.known > 1:
+                self.serial(loop, start, stop)
+            else:
+                self.unrolled(loop, range(int(start.known), int(stop.known)))
+
+    def unrolled(self, loop: For, steps: range) -> None:
+        for step in steps:
+            self.v.known[loop.var] = step
+            self.body(loop.body)
+        self.v.known.pop(loop.var, None)
+        if self.b.count > MAX_INSTRUCTIONS:
+            raise BuildError(f"the kernel would have over {MAX_INSTRUCTIONS} instructions; unroll less")
+
+    def serial(self, loop: For, start: Value, stop: Value) -> None:
+        def body(step: Value) -> None:
+            self.v.running[loop.var] = step
+            self.body(loop.body)
+            del self.v.running[loop.var]
+
+        self.b.loop(start, stop, loop.writes, body)
+
+    def switch(self, switch: Switch) -> None:
+        b, at = self.b, self.v.resolve(switch.on)
+        on = Index(at.terms, at.offset)
+        cases = [case for case in switch.cases if case.low <= on.hi and case.high >= on.lo]
+        if len(cases) == 1 and cases[0].low <= on.lo and on.hi <= cases[0].high:
+            return self.body(cases[0].body)
+        arms: list[tuple[Value | None, Callable[[], None]]] = []
+        value, reached = self.v.index(on), on.lo
+        for case in cases:
+            mask = ALL
+            if case.low > reached:
+                mask = Mask(-1, b.compare("icmp sge", value, case.low))
+            else:
+                reached = case.high + 1
+            if case.high < on.hi:
+                mask = memory.both(b, mask, Mask(-1, b.compare("icmp sle", value, case.high)))
+            arms.append((mask.dynamic, partial(self.body, case.body)))
+        if arms:
+            b.branches(arms)
+
+    def store(self, store: Store) -> None:
+        b, v = self.b, self.v
+        v.memo, v.tests = {}, store.guards
+        v.mask = Mask((1 << v.lane.extent) - 1 if v.lane else 1)
+        mask, uniform = v.mask, ALL
+        for guard in store.guards:
+            found = v.holds(guard)
+            if found.dynamic and found.dynamic.lanes == 1:
+                uniform = memory.both(b, uniform, found)
+            elif not (mask := memory.both(b, mask, found)).bits:
+                return
+        v.mask = mask
+        if store.padded and v.vanishes(store.value):
+            return
+        if uniform.dynamic:
+            b.branches([(uniform.dynamic, partial(self.write, store))])
+        else:
+            self.write(store)
+
+    def write(self, store: Store) -> None:
+        b, v, buffer, reducer = self.b, self.v, store.buffer, store.reducer
+        at, mask, dtype, lanes = v.resolve(store.at), v.mask, store.buffer.dtype, v.lanes
+        if buffer in v.registers:
+            old = b.slots.get((buffer, at.offset))
+            if reducer and old is None:  # under a guard that is never true
+                return
+            new = b.splat(self.combined(store, old), lanes)
+            if old and not store.idle_lanes and not mask.is_full(v.lane.extent if v.lane else 1):
+                new = b.select(memory.as_value(b, mask, lanes), new, old)
+            b.slots[buffer, at.offset] = new
+            return
+        if at.stride == 0 and lanes > 1:
+            assert reducer is not None
+            terms = b.splat(v.value(store.value), lanes)
+            if not mask.is_full(lanes):
+                terms = b.select(memory.as_value(b, mask, lanes), terms, identity(reducer, dtype).value)
+            total = arithmetic.across_lanes(b, reducer, dtype, terms)
+
+            def update() -> None:
+                v.mask = ALL
+                new = arithmetic.operate(b, reducer, dtype, v.load(buffer, store.at), total)
+                memory.store(b, buffer, v.pointer(buffer, at), arithmetic.to_memory(b, new, dtype), ALL)
+
+            if mask.dynamic:
+                return b.branches([(memory.any_lane(b, memory.as_value(b, mask, lanes)), update)])
+            return update()
+        v.tests, tests = None, v.tests
+        old = v.load(buffer, store.at) if reducer else None
+        v.tests = tests
+        new = arithmetic.to_memory(b, b.splat(self.combined(store, old), lanes), dtype)
+        memory.store(
+            b, buffer, v.pointer(buffer, at) if at.stride in (0, 1) else v.spread(buffer, at), new, mask
+        )
+
+    def combined(self, store: Store, old: Value | None) -> Value:
+        b, value = self.b, store.value
+        if not store.reducer:
+            return self.v.value(value)
+        assert old is not None
+        if (
+            store.reducer == "add"
+            and isinstance(value, Op)
+            and value.name == "mul"
+            and dtypes.is_float(value.dtype)
+        ):
+            return b.intrinsic("fmuladd", *map(self.v.value, value.args), old)
+        return arithmetic.operate(b, store.reducer, value.dtype, old, self.v.value(value))
