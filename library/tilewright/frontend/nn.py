@@ -145,7 +145,7 @@ class Window:
 
 
 def conv(x: Tensor, w: Tensor, window: Window, groups: int = 1, dtype: str | None = None) -> Tensor:
-    """Cross-correlation. `w` is (*kernel, in / groups, out) channels last, else (out, in / groups, *kernel)."""
+    """Cross-correlation. `w` is (*kernel, in/groups, out) channels last, else (out, in/groups, *kernel)."""
     batch, extents, channels = window.split(x.shape)
     depth, filters = w.shape[-2:] if window.channels_last else w.shape[1::-1]
     if depth * groups != channels or filters % groups:

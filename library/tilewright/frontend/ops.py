@@ -132,8 +132,9 @@ def _conv(
 ) -> Params:
     """activation(convolution of X with W + bias).
 
-    Channels last, X is [n, *size, ci] and W is [*kernel, ci / groups, co]; transposed, [*kernel, ci, co / groups].
-    Channels first, the shapes are PyTorch's. `padding` gives each dimension's, or all starts and then all ends.
+    Channels last, X is [n, *size, ci] and W is [*kernel, ci/groups, co], or transposed,
+    [*kernel, ci, co/groups]. Channels first, the shapes are PyTorch's.
+    `padding` gives each dimension's, or all starts and then all ends.
     """
     window = _window(size, kernel, stride, padding, dilation, layout)
     if ci % groups or co % groups:
@@ -173,8 +174,8 @@ def _depthwise(
 ) -> Params:
     """A convolution with a group for each of the `c` input channels, and `c * multiplier` outputs."""
     return _conv(
-        n=n, size=size, ci=c, co=c * multiplier, kernel=kernel, stride=stride, padding=padding, dilation=dilation,
-        groups=c, layout=layout, bias=bias, activation=activation, dtype=dtype, transposed=False,
+        n=n, size=size, ci=c, co=c * multiplier, kernel=kernel, stride=stride, padding=padding, groups=c,
+        dilation=dilation, layout=layout, bias=bias, activation=activation, dtype=dtype, transposed=False,
     )  # fmt: skip
 
 
@@ -248,7 +249,7 @@ def attention(
     scale: float | None = None,
     dtype: str = "float32",
 ) -> Params:
-    """softmax(Q @ K.T * scale) @ V, with Q[heads, seq, dim] and K, V[heads, kv_seq, dim], behind any `batch`."""
+    """softmax(Q @ K.T * scale) @ V, for Q[heads, seq, dim] and K, V[heads, kv_seq, dim], after `batch`."""
     lead = (heads,) if batch is None else (batch, heads)
     q = placeholder((*lead, seq, dim), dtype, "Q")
     k, v = (placeholder((*lead, kv_seq or seq, dim), dtype, name) for name in "KV")

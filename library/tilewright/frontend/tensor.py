@@ -18,6 +18,7 @@ from tilewright.ir import dtypes, expr, index
 from tilewright.ir.expr import Buffer, Expr, Load
 from tilewright.ir.index import Index, Var
 from tilewright.ir.program import Definition, PrimFunc, nest
+from tilewright.ir.verify import checked
 
 MAX_RANK = 32
 MAX_ELEMENTS = 1 << 48
@@ -61,7 +62,7 @@ class Tensor:
     __iter__ = None  # or Python would iterate through __getitem__
 
     def __getitem__(self, key: Operand | Sequence[Operand]) -> Value:
-        """An element. A negative number counts from the end; an index taken from data is checked at run time."""
+        """An element. A negative number counts from the end. An index from data is checked at run time."""
         parts = [values.operand(part) for part in (key if isinstance(key, tuple | list) else (key,))]
         if len(parts) != self.ndim:
             raise ProgramError(
@@ -281,14 +282,18 @@ def prim_func(tensors: Sequence[Tensor], name: str = "main") -> PrimFunc:
         raise ProgramError(f"the placeholder {missing[0]} is read but is not among the parameters")
     if all(t.definition is None for t in order):
         raise ProgramError("the function computes nothing: list a result of tw.compute among its parameters")
+    definitions = [checked(t.definition) for t in order if t.definition is not None]
+    return function(_checked_name(name), [t.buffer for t in tensors], definitions)
+
+
+def function(name: str, params: Sequence[Buffer], definitions: Sequence[Definition]) -> PrimFunc:
+    """The unscheduled function of `definitions`, with a name of its own for each buffer and block."""
     names = Names(["root"])
-    renamed = {
-        t.buffer: replace(t.buffer, name=names.unique(t.name)) for t in dict.fromkeys([*tensors, *order])
-    }
+    buffers = dict.fromkeys([*params, *(definition.buffer for definition in definitions)])
+    renamed = {buffer: replace(buffer, name=names.unique(buffer.name)) for buffer in buffers}
     body = []
-    for tensor in order:
-        if tensor.definition is not None:
-            definition = redirect(tensor.definition, lambda buffer, at: Load(renamed[buffer], at))
-            definition = replace(definition, buffer=renamed[tensor.buffer])
-            body.append(nest(definition.buffer.name, definition))
-    return PrimFunc(tuple(renamed[t.buffer] for t in tensors), tuple(body), _checked_name(name))
+    for definition in definitions:
+        buffer = renamed[definition.buffer]
+        moved = redirect(definition, lambda source, at: Load(renamed[source], at))
+        body.append(nest(buffer.name, replace(moved, buffer=buffer)))
+    return PrimFunc(tuple(renamed[buffer] for buffer in params), tuple(body), name)
