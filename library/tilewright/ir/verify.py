@@ -106,8 +106,10 @@ class _Verifier:
         path, reducing = self.paths[block], block.reduce_loops
         self.repeats[block] = repeats = _repeats(block, [loop.var for loop in path])
         own = reducing - block.spatial_loops
-        if any(guard.vars & own and guard.vars - own for guard in block.guards):
-            raise ProgramError("a condition mixes reduce loops with others; use T.if_then_else in the value")
+        for guard in block.guards:
+            tightens = own != reducing and all((guard.coefficient(var) or 1) < 0 for var in own & guard.vars)
+            if guard.vars & own and guard.vars - own and not tightens:
+                raise ProgramError("a condition mixes reduce loops with others; put it in the value instead")
         inside_reduction = False
         for loop in path:
             name = loop.var.name
@@ -117,7 +119,10 @@ class _Verifier:
                 raise ProgramError(f"loop {name} is a reduce loop, so it cannot be parallel")
             if loop.var in repeats and inside_reduction:
                 raise ProgramError(f"loop {name} would count terms of the reduction more than once")
-            if loop.var in repeats and loop.kind not in ("serial", "unroll"):
+            in_order = (
+                ("serial", "unroll") if block.definition.reducer else ("serial", "unroll", "vectorized")
+            )
+            if loop.var in repeats and loop.kind not in in_order:
                 private = all(loop in self.paths[user] for user in self.users[block.buffer])
                 if not private or block.buffer in self.func.params:
                     raise ProgramError(f"iterations of {loop.kind} loop {name} write the same elements")
@@ -134,7 +139,7 @@ class _Verifier:
         elif len(blocks) == 1 and not blocks[0].initialises:
             raise ProgramError(f"{buffer.name} is accumulated into without a start value")
         if len(blocks) == 1:
-            self.check_terms(blocks[0])
+            _require_terms(blocks[0], self.count_terms(blocks[0]))
             tiled = all(self.shared(blocks[0], user) for user in self.users[buffer] if user not in writers)
             if tiled and buffer not in self.func.params:
                 return  # each tile is checked against its readers instead
@@ -146,16 +151,16 @@ class _Verifier:
         elif buffer in self.func.params:
             raise ProgramError(f"only {written} of the {buffer.size} elements of {buffer.name} are written")
 
-    def check_terms(self, block: Block) -> None:
-        """Each element that the block starts gets every term of its reduction."""
+    def count_terms(self, block: Block) -> int:
+        """How many terms each element gets, on average and rounded down."""
         if block.reduce_loops.isdisjoint(block.spatial_loops):
-            return _require_terms(block, _terms(block).count())
+            return _terms(block).count()
         loops = [loop.var for loop in self.paths[block]]
         outer = list(itertools.takewhile(lambda var: var not in block.reduce_loops, loops))
         axes = [*outer, *block.definition.axes]
         indices = [*(var.index for var in outer), *block.bindings]
         reached = Image(indices, [axis.extent for axis in axes], block.guards).count()
-        _require_terms(block, reached // max(1, _written(block, outer).count()))
+        return reached // max(1, _written(block, outer).count())
 
     def is_start_of(self, first: Block, later: Block) -> bool:
         """Whether `first` does nothing but set the start value for `later`, tile by tile."""
@@ -170,14 +175,22 @@ class _Verifier:
 
     def check_overlaps(self, blocks: list[Block]) -> int:
         """Where blocks overlap, the later has the last word, and a reduction gets each term once."""
-        if any(block.reduce_loops & block.spatial_loops for block in blocks):
-            raise ProgramError("a loop is fused from spatial and reduce loops, so it must be the only writer")
+        complete = {
+            b for b in blocks if b.initialises and self.count_terms(b) == points.size(b.definition.reduce)
+        }
+        if any(b.reduce_loops & b.spatial_loops for b in blocks if b not in complete):
+            raise ProgramError(
+                "a loop that is fused from spatial and reduce loops must run a whole reduction"
+            )
         reach = {block: _written(block, []).keys() for block in blocks}
         for first, later in itertools.combinations(blocks, 2):
             same = first.definition is later.definition
-            if (same and not first.definition.reducer) or not np.isin(reach[first], reach[later]).any():
-                continue
             shared = self.shared(first, later)
+            in_turn = all(loop.kind == "serial" for loop in self.paths[first] if loop.var in shared)
+            in_turn &= (first.reduce_loops | later.reduce_loops).isdisjoint(shared)
+            recomputes = same and (not first.definition.reducer or (in_turn and {first, later} <= complete))
+            if recomputes or not np.isin(reach[first], reach[later]).any():
+                continue
             if first.definition.reducer and (
                 not same or later.initialises or np.isin(_terms(first).keys(), _terms(later).keys()).any()
             ):
@@ -192,7 +205,7 @@ class _Verifier:
                 raise ProgramError(f"{first.name!r} overwrites its elements in another iteration")
         elements = points.distinct(np.concatenate(list(reach.values())))
         counted = np.zeros(len(elements), np.int64)
-        reducing = [(b, np.searchsorted(elements, reach[b])) for b in blocks if b.definition.reducer]
+        reducing = [(b, np.searchsorted(elements, reach[b])) for b in blocks if b not in complete]
         for block, where in reducing:
             counted[where] += _terms(block).count()
         for block, where in reducing:
@@ -314,7 +327,7 @@ def _require_terms(block: Block, count: int) -> None:
 
 
 def _repeats(block: Block, loops: list[Var]) -> frozenset[Var]:
-    """The loops of which two iterations reach one point, within one iteration of the loops outside."""
+    """The loops of which two iterations reach one point, within one iteration of the outer loops."""
     image = Image(block.bindings, [axis.extent for axis in block.definition.axes], block.guards)
     repeats = {var for var in loops if var.extent > 1}
     for dimensions, guards in image.parts():
@@ -343,7 +356,7 @@ def check_layout(buffer: Buffer, layout: Layout) -> None:
 
 
 def make_call(name: str, callee: PrimFunc, args: Sequence[Buffer]) -> Call:
-    """A call of `callee`, under the name `name`, once the arguments are found to fit."""
+    """A call of `callee` as `name`, if the arguments fit."""
     if len(args) != len(callee.params):
         names = ", ".join(param.name for param in callee.params)
         raise ProgramError(f"{name} takes {len(callee.params)} buffer(s) ({names}), not {len(args)}")

@@ -91,8 +91,7 @@ def _combine(blocks: list[Block], memory: Memory) -> Array:
 
 def _reach(block: Block) -> Array:
     """Which elements the block writes."""
-    own = block.reduce_loops - block.spatial_loops
-    guards = [guard for guard in block.guards if guard.vars.isdisjoint(own)]
+    guards = [g for g in block.guards if g.vars & block.spatial_loops or not g.vars & block.reduce_loops]
     loops = sorted(block.spatial_loops.union(*(guard.vars for guard in guards)), key=lambda var: var.key)
     reached = np.zeros(block.buffer.shape, bool)
     for box in chunks(loops):

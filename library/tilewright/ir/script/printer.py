@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable
+from dataclasses import replace
 
 from tilewright.ir.expr import Buffer
-from tilewright.ir.index import Var
+from tilewright.ir.index import ZERO, Var
 from tilewright.ir.module import IRModule
 from tilewright.ir.program import Block, Call, Loop, Node, PrimFunc
 from tilewright.ir.script.functions import CONSTANTS, NAME, NAMES
@@ -122,6 +123,9 @@ class _Printer:
             self.node(child, names, depth + 1, outer + chain)
 
     def block(self, block: Block, names: Names, depth: int, loops: list[Var]) -> None:
+        if block.definition.reducer and not block.definition.reduce and not block.initialises:
+            wider = replace(block.definition, axes=(*block.definition.axes, Var("v_once", 1)))
+            block = replace(block, definition=wider, bindings=(*block.bindings, ZERO))  # no update in place
         definition, speller = block.definition, Speller(names)
         self.write(depth, f"with T.sblock({literal(block.name)}):", block.name in self.marked)
         depth += 1
