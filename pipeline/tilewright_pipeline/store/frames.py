@@ -29,7 +29,7 @@ def trials_frame(table: pa.Table) -> pd.DataFrame:
         frame.insert(frame.columns.get_loc("latency_s") + 1, "gflops", frame.flops / frame.latency_s / 1e9)
     if "decisions" not in frame:
         return frame
-    decided = [json.loads(text) if text else {} for text in frame.decisions.fillna("").tolist()]
+    decided = [json.loads(text) for text in frame.decisions.fillna("{}").tolist()]
     columns = {
         f"decisions.{name}" if name in (*SCHEMA.names, "gflops") else name: _column(
             [frozen(row.get(name)) for row in decided]

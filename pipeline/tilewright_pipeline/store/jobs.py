@@ -70,7 +70,8 @@ def load_job(files: Files, job_id: str) -> Job:
 
     data = files.read_json(f"jobs/{job_id}.json")
     try:
-        return Job(**known(Job, data) | {"tasks": [Task(**known(Task, task)) for task in data["tasks"]]})
+        data["tasks"] = [Task(**known(Task, task)) for task in data["tasks"]]
+        return Job(**known(Job, data))
     except (TypeError, KeyError) as error:
         raise StoreError(f"{files.uri}/jobs/{job_id}.json is not a job's record") from error
 

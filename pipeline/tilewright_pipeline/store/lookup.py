@@ -6,6 +6,7 @@ theirs is, never by comparing times from different hardware.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import math
@@ -26,7 +27,7 @@ from tilewright.schedule import Schedule
 from tilewright.target import Target
 from tilewright_pipeline.cluster.devices import survey
 from tilewright_pipeline.store.schema import Row
-from tilewright_pipeline.store.winner import replay
+from tilewright_pipeline.store.winner import decisions_of, replay
 
 Origin = Literal["tuned", "adapted", "default"]
 ADAPTATIONS_TRIED = 3
@@ -42,7 +43,7 @@ class Found:
 
 
 def distance(target: Target, row: Row) -> tuple[float, ...] | None:
-    """How unlike `target` a row's is, or None if it does not fit. A first 0 means its trace suits as it is."""
+    """How unlike `target` a row's is, or None if it does not fit. A first 0: its trace suits as it is."""
     try:
         other = Target.parse(row["resolved_target"])
         if other.kind != target.kind:
@@ -90,12 +91,11 @@ def schedules(rows: list[Row], func: PrimFunc, target: Target) -> Iterator[Found
         if exact:
             try:
                 yield Found(replay(row, func), "tuned", row)
+                continue
             except TilewrightError as error:
                 warnings.warn(f"trial {row['trial_id']} does not replay: {error}", stacklevel=2)
-        try:
-            yield Found(default_schedule(func, target, json.loads(row["decisions"] or "{}")), "adapted", row)
-        except TilewrightError:
-            continue
+        with contextlib.suppress(TilewrightError):
+            yield Found(default_schedule(func, target, decisions_of(row)), "adapted", row)
     yield Found(default_schedule(func, target), "default")
 
 
@@ -107,8 +107,8 @@ def choose(rows: list[Row], program: PrimFunc | IRModule, target: Target) -> tup
 
     def build() -> Kernel:
         functions = dict(module.functions) | {name: found.schedule.func for name, found in chosen.items()}
-        scheduled = replace(module, functions=functions) if program is module else functions["main"]
-        return Kernel(compile_program(scheduled, target))
+        binary = compile_program(replace(module, functions=functions), target)
+        return Kernel(binary, constants=module.constants, named_outputs=program is module)
 
     try:
         kernel = build()

@@ -2,7 +2,7 @@
 
 recorder = Recorder.start(store, "quickstart", spec, params)     # before Ray starts: MLflow loads meanwhile
 task = recorder.add_task(func, "matmul", "llvm", resolved, hardware)
-recorder.sync(10)                                                # makes the runs, so that rows carry their ids
+recorder.sync(10)                                                # makes the runs that rows refer to
 recorder.start_clock()
 trial_id = recorder.add_trial(task, trace, "ok", latency_s=1e-3)
 recorder.sync(0.5)                                               # now and then, while nothing is being timed
@@ -153,7 +153,7 @@ class Recorder:
         """
         self._save_if_changed()
         if trace is not None and not isinstance(trace, str):
-            trace, decisions = json.dumps(trace.to_json()), trace.named_decisions()
+            decisions, trace = trace.named_decisions(), json.dumps(trace.to_json())
         if decisions is not None and not isinstance(decisions, str):
             decisions = json.dumps(dict(decisions))
         trial_id = trial_id or uuid.uuid4().hex

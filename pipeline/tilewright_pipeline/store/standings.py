@@ -178,7 +178,7 @@ def _groups(batch: pa.RecordBatch) -> Iterator[tuple[Row, int, float, int, Row]]
 def _values(array: pa.Array, dtype: type, null: float) -> NDArray[Any]:
     valid, data = array.buffers()
     rows = slice(array.offset, array.offset + len(array))
-    values = np.frombuffer(data, dtype, rows.stop)[rows]
+    values: NDArray[Any] = np.frombuffer(data, dtype, rows.stop)[rows]
     if not array.null_count:
         return values
     return np.where(np.unpackbits(np.frombuffer(valid, np.uint8), bitorder="little")[rows], values, null)

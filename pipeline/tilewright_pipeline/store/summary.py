@@ -59,7 +59,7 @@ def _refresh(files: Files) -> list[Standing]:
 
 def _parse(lines: Iterable[bytes], families: Collection[str] | None) -> list[Standing]:
     starts = b"" if families is None else tuple(f"{family}\t".encode() for family in families)
-    found = []
+    found: list[Standing] = []
     for line in lines:
         if line == b"end":
             return found

@@ -6,11 +6,13 @@ import json
 import textwrap
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from tilewright.codegen import compile_program
 from tilewright.ir.program import PrimFunc
 from tilewright.ir.script import parse
 from tilewright.schedule import Schedule, Trace
+from tilewright.schedule.trace import frozen
 from tilewright.target import Target
 from tilewright_pipeline.store.files import Files, StoreError
 from tilewright_pipeline.store.schema import Row
@@ -106,6 +108,10 @@ def trace_for(row: Row, func: PrimFunc) -> Trace:
         raise StoreError(f"trial {row['trial_id']} has no readable trace") from error
     trace = Trace.from_json(data)
     return trace if blocks == list(func.blocks) else trace.renamed(dict(zip(blocks, func.blocks)))
+
+
+def decisions_of(row: Row) -> dict[str, Any]:
+    return {name: frozen(value) for name, value in json.loads(row["decisions"] or "{}").items()}
 
 
 def replay(row: Row, func: PrimFunc) -> Schedule:

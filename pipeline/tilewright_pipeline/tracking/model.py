@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from tilewright.runtime.kernel import Kernel
 from tilewright.target import Target
 from tilewright_pipeline.store import lookup
 from tilewright_pipeline.store.winner import Winner
@@ -20,6 +21,9 @@ class KernelModel:
         here = Target(tuned.kind).resolved()
         fits = tuned.is_cpu and here.cpu.runs(tuned.cpu) and tuned.cpu.threads <= here.cpu.threads
         self.kernel, _ = lookup.choose([winner.row], winner.func, tuned if fits else here)
+
+    def get_raw_model(self) -> Kernel:
+        return self.kernel
 
     def predict(self, model_input: Any, params: Any = None) -> Any:
         """Inputs by name, or in order, or the only one."""

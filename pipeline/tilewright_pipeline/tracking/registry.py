@@ -66,12 +66,12 @@ def _model(client: MlflowClient, winner: Winner) -> str:
     row = winner.row
     digest = hashlib.sha256(" ".join(group_of(row)).encode()).hexdigest()[:10]
     named = f"name LIKE '%-{digest}'"
-    if not (models := client.search_registered_models(named)):
+    if not (models := list(client.search_registered_models(named))):
         name = f"{slug(row['workload_name'])[:100]}-{winner.target.kind}-{digest}"
         tags = {key: row[key] for key in ("workload", "resolved_target", "hardware")}
         with contextlib.suppress(MlflowException):  # made by another job meanwhile, or the search below fails
             client.create_registered_model(name, tags)
-        models = client.search_registered_models(named) or [client.get_registered_model(name)]
+        models = list(client.search_registered_models(named)) or [client.get_registered_model(name)]
     return str(min(models, key=lambda model: (model.creation_timestamp, model.name)).name)
 
 

@@ -25,12 +25,14 @@ def runs_page(experiment_id: str) -> str:
 
 
 def application(uri: str) -> Any:
-    """Call after `connection.connect`, which switches MLflow's telemetry off."""
-    from mlflow import server
+    """Call after `connection.connect`, which switches MLflow's telemetry off.
 
-    os.environ[server.BACKEND_STORE_URI_ENV_VAR] = uri
-    os.environ[server.REGISTRY_STORE_URI_ENV_VAR] = os.environ.get("MLFLOW_REGISTRY_URI") or uri
-    os.environ[server.ARTIFACT_ROOT_ENV_VAR] = "mlflow-artifacts:/"
+    These are the settings that `mlflow server` hands to its workers. They must be there when `mlflow.server`
+    is first imported: only then does it refuse other sites' pages and host names.
+    """
+    os.environ["_MLFLOW_SERVER_FILE_STORE"] = uri
+    os.environ["_MLFLOW_SERVER_REGISTRY_STORE"] = os.environ.get("MLFLOW_REGISTRY_URI") or uri
+    os.environ["_MLFLOW_SERVER_ARTIFACT_ROOT"] = "mlflow-artifacts:/"
     from mlflow.server.fastapi_app import app
 
     return app

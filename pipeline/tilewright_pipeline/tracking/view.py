@@ -146,8 +146,8 @@ class View:
         run_id, at = self.run_ids[task.key], (curve.last_ms, curve.trials)
         steps = {step for step in curve.unlogged if step[2] > self._logged[run_id]}
         steps |= {(curve.best_s, *at)} if curve.best_s < math.inf else set()
-        points = [("best_latency_us", latency_s * 1e6, *when) for latency_s, *when in steps]
-        points += [("best_gflops", task.flops / latency_s / 1e9, *when) for latency_s, *when in steps]
+        points = [("best_latency_us", best_s * 1e6, ms, step) for best_s, ms, step in steps]
+        points += [("best_gflops", task.flops / best_s / 1e9, ms, step) for best_s, ms, step in steps]
         self._log(run_id, [*points, ("failed_trials", curve.failed, *at), ("trials", curve.trials, *at)])
         curve.unlogged, self._logged[run_id] = [], curve.trials
 
