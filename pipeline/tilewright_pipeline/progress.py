@@ -68,7 +68,7 @@ class Progress:
         labels = {kind: self.target(standing) for kind, standing in targets.items()}
         for s in standings:
             rate = f"{s.task.flops / s.latency_s / 1e9:.1f}" if s.latency_s and s.task.flops else "-"
-            versus = duration(s.default and s.default.latency_s), f"{s.gain:.2f}x" if s.gain else "-"
+            versus = duration(s.default.latency_s if s.default else None), f"{s.gain:.2f}x" if s.gain else "-"
             name = s.task.workload_name, labels[s.task.group[1:]]
             rows.append((*name, duration(s.latency_s), rate, str(s.trials), str(s.failed), *versus))
         return columns(rows, texts=2)

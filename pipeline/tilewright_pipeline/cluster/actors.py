@@ -171,9 +171,9 @@ class RunnerActor(Actor):
             end = time.monotonic() + seconds
             for binary in binaries:
                 [result] = self._runner.measure([binary], best_s)
-                if best_s and result.ok and result.latency_s < min(best_s, CHEAP_S):
+                if best_s and result.latency_s and result.latency_s < min(best_s, CHEAP_S):
                     [result] = self._runner.measure([binary], best_s)  # keeps luck out of the lead
-                if result.ok:
+                if result.latency_s:
                     best_s = min(result.latency_s, best_s or result.latency_s)
                 results.append(result)
                 if time.monotonic() > end:

@@ -29,16 +29,17 @@ class Raised(ClusterError):
 
 
 @functools.cache
-def _remote(role: type[Actor]) -> Any:
+def _remote(role: Any) -> Any:
     # Actors reserve nothing, so that jobs can share a node: the locks say who may use it when.
-    return ray.remote(num_cpus=0, enable_task_events=False)(role)
+    return ray.remote(num_cpus=0)(role)
 
 
 class Post:
     """A role on a node, and the actor that fills it now. `epoch` counts those that have died."""
 
     def __init__(self, node_id: str, role: type[Actor], *args: object) -> None:
-        self.node_id, self._role, self._args = node_id, role, args
+        self.node_id, self._args = node_id, args
+        self._role: Any = role
         self.epoch = self.load = 0
         self.closed = False
         self._actor: Any = None
@@ -49,7 +50,11 @@ class Post:
             raise Lost("its node has left")
         if self._actor is None:
             here = NodeAffinitySchedulingStrategy(self.node_id, soft=False)
-            self._actor = _remote(self._role).options(scheduling_strategy=here).remote(*self._args)
+            self._actor = (
+                _remote(self._role)
+                .options(scheduling_strategy=here, enable_task_events=False)
+                .remote(*self._args)
+            )
         epoch = self.epoch
         self._calls.add(answer := asyncio.wrap_future(getattr(self._actor, method).remote(*args).future()))
         self.load += 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import re
 import secrets
@@ -84,10 +85,11 @@ def lean_nodes(*, logs: bool) -> Iterator[None]:
     from ray._private import node, ray_constants, utils
 
     skipped = ["start_api_server", "start_monitor"] + ([] if logs else ["start_log_monitor"])
+    no_starts: dict[str, Any] = dict.fromkeys(skipped, lambda *_, **__: None)
     with (
         mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),  # in case Ray was imported earlier
         mock.patch.object(utils, "get_dashboard_dependency_error", ImportError),
-        mock.patch.multiple(node.Node, **dict.fromkeys(skipped, lambda *_, **__: None)),
+        mock.patch.multiple(node.Node, **no_starts),
     ):
         yield
 
@@ -111,6 +113,14 @@ def variables(values: dict[str, str | None]) -> Iterator[None]:
         assign(before)
 
 
+@contextlib.contextmanager
+def _failing(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Ray raises plain exceptions too
+        raise ClusterError(f"{doing}: {error}") from error
+
+
 def forget_token() -> None:
     from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
@@ -130,7 +140,7 @@ def embedded(*, logs: bool = False) -> Iterator[None]:
 
             forget_token()
             try:
-                with variables({"HOME": home}), lean_nodes(logs=logs):
+                with variables({"HOME": home}), lean_nodes(logs=logs), _failing("cannot start Ray"):
                     ray.init(
                         address="local",
                         num_cpus=host_cpu().threads,
@@ -138,7 +148,7 @@ def embedded(*, logs: bool = False) -> Iterator[None]:
                         object_store_memory=256 << 20,
                         include_dashboard=False,
                         log_to_driver=logs,
-                        logging_level="ERROR",
+                        logging_level=logging.ERROR,
                         _system_config=dict(QUIET),
                     )
                 yield
@@ -161,10 +171,8 @@ def connected(address: str, modules: list[str]) -> Iterator[None]:
     # A submitted job brought its modules along, and Ray refuses a second list.
     runtime_env: dict[str, Any] = {"py_modules": modules} if modules and IN_RAY_JOB not in os.environ else {}
     try:
-        try:
-            ray.init(address=address, runtime_env=runtime_env or None, logging_level="ERROR")
-        except (ConnectionError, ValueError) as error:
-            raise ClusterError(f"cannot join the Ray cluster at {address}: {error}") from error
+        with _failing(f"cannot join the Ray cluster at {address}"):
+            ray.init(address=address, runtime_env=runtime_env or None, logging_level=logging.ERROR)
         yield
     finally:
         ray.shutdown()

@@ -41,7 +41,7 @@ def pack(job: JobSpec, folder: Path, say: Callable[[str], None]) -> None:
             shutil.copytree(module, folder / module.name, ignore=shutil.ignore_patterns("__pycache__"))
         else:
             shutil.copy(module, folder)
-    data, room = job.to_data() | {"folder": "."}, MAX_UPLOAD_BYTES
+    data, room = dict(job.to_data(), folder="."), MAX_UPLOAD_BYTES
     moved: dict[str, str] = {}
     for model in data["models"]:
         if model["path"] and model["path"] not in moved:

@@ -49,7 +49,7 @@ def load_job(
         raise JobError("--shape fixes the inputs of an ONNX model, and this job has none")
     job = job or JobSpec((found.models or found.workloads)[0].name, [], folder=os.getcwd())
     job.workloads, job.models = found.workloads, found.models
-    job.targets = check_targets([targets] if isinstance(targets, str) else targets or job.targets)
+    job.targets = check_targets([targets] if isinstance(targets, str) else (targets or job.targets))
     job.seed = job.seed if seed is None else seed
     job.store = job.store if store is None else os.fspath(store)
     job.search |= checked(search or {}, SEARCH)

@@ -102,6 +102,8 @@ def read_text(path: Path) -> str:
 
 def as_text(value: Any) -> str:
     """A value as a spec writes it: a list is `3x3`."""
+    if isinstance(value, bool):
+        return str(value).lower()
     return "x".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
 
 
