@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import math
 from collections.abc import Callable
 from numbers import Integral, Real
 from typing import Any
@@ -89,7 +88,7 @@ def _checked(parameter: inspect.Parameter, value: Any) -> Any:
             return int(value) if isinstance(value, Integral) else tuple(map(int, several))
         case "Padding" if value == "same":
             return value
-        case "float" if isinstance(value, Real) and not isinstance(value, bool) and abs(value) < math.inf:
+        case "float" if isinstance(value, Real) and not isinstance(value, bool) and abs(value) <= 1e308:
             return float(value)
         case "bool" if value in (True, False):
             return bool(value)

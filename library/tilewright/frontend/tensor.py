@@ -114,6 +114,8 @@ def define(
     if stray:
         axis = builtins.min(var.name for var in stray).removeprefix("v_")
         raise ProgramError(f"{name} uses the axis {axis!r}, which is neither one of its own nor reduced over")
+    if not set(over).isdisjoint(spatial):
+        raise ProgramError(f"{name} reduces over its own axis: make one with tw.reduce_axis")
     names = Names()
     fresh = {var: Var(names.unique(var.name), var.extent) for var in spatial + over}
     moved = {old: new.index for old, new in fresh.items()}

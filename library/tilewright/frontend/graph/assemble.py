@@ -40,7 +40,7 @@ def assemble(
             return held[origin]
         if (origin, order) not in weights:
             name = names.unique(identifier(origin.name))
-            constants[name] = np.require(reordered(values[held[origin]], order), requirements="CA")
+            constants[name] = np.require(reordered(values[held[origin]], order), requirements=["C", "A"])
             weights[origin, order] = Buffer(name, constants[name].shape, origin.dtype, constant=True)
         return weights[origin, order]
 

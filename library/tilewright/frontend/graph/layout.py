@@ -8,7 +8,6 @@ convolution is channels-last and what follows it stays so.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -194,8 +193,8 @@ def _scaled(value: Expr) -> tuple[Expr, float]:
             term, factor = _scaled(rest)
             return term, factor * number
         case Op("mul", (a, b), "float32" | "float64"):
-            terms, factors = zip(_scaled(a), _scaled(b))
-            return expr.op("mul", *terms), math.prod(factors)
+            (a, first), (b, second) = _scaled(a), _scaled(b)
+            return expr.op("mul", a, b), first * second
     return value, 1.0
 
 

@@ -179,7 +179,10 @@ def _inlined(group: Sequence[Definition]) -> list[Definition]:
 
     for position in reversed(range(len(stages) - 1)):
         producer = stages[position]
-        user, *others = readers(stages)[producer.buffer]
+        if not (users := readers(stages).get(producer.buffer)):  # behind a condition that turned out false
+            del stages[position]
+            continue
+        user, *others = users
         if producer.reducer or others or is_contraction(user) or points(user.axes) > producer.buffer.size:
             continue
         if sum(load.buffer is producer.buffer for load in user.loads) == 1:

@@ -16,7 +16,7 @@ from onnx.reference import ReferenceEvaluator
 
 from tilewright.errors import ProgramError
 from tilewright.frontend.graph.assemble import assemble
-from tilewright.frontend.onnx import elementwise, layers, movement  # noqa: F401  (they fill OPERATORS)
+from tilewright.frontend.onnx import elementwise, layers, movement  # noqa: F401  (each fills OPERATORS)
 from tilewright.frontend.onnx.model import inputs
 from tilewright.frontend.onnx.node import OPERATORS, Array, Constants, Datum, Node
 from tilewright.frontend.tensor import Tensor
@@ -220,11 +220,12 @@ def _definition(schema: Any, node: NodeProto, given: Sequence[Datum | None], ops
         raise ProgramError(f"it is not supported in opset {opset}")
     version = max((v for v in versions if v <= opset), default=min(versions))
     if plain:
-        return FunctionProto.FromString(schema.get_function_with_opset_version(version))
-    serialised = node.SerializeToString(), [t.SerializeToString() for t in types]
-    return FunctionProto.FromString(
-        schema.get_context_dependent_function_with_opset_version(version, *serialised)
-    )
+        encoded = schema.get_function_with_opset_version(version)
+    else:
+        context = node.SerializeToString(), [t.SerializeToString() for t in types]
+        encoded = schema.get_context_dependent_function_with_opset_version(version, *context)
+    function: FunctionProto = FunctionProto.FromString(encoded)
+    return function
 
 
 def _fold(node: NodeProto, given: Sequence[Datum | None], opset: int) -> list[Array]:
@@ -234,7 +235,7 @@ def _fold(node: NodeProto, given: Sequence[Datum | None], opset: int) -> list[Ar
         for x in given
     ]
     attributes = {attribute.name: attribute for attribute in node.attribute}
-    size = 0
+    size, shapes = 0, [x.shape for x in arrays if x is not None]
     match node.op_type:
         case "Identity":
             return arrays
@@ -242,17 +243,16 @@ def _fold(node: NodeProto, given: Sequence[Datum | None], opset: int) -> list[Ar
             return [_array(attributes["value"].t)]
         case "ConstantOfShape":
             fill = _array(attributes["value"].t) if attributes else np.zeros(1, np.float32)
-            return [np.broadcast_to(fill.reshape(()), arrays[0].tolist())]
+            return [_repeated(fill.reshape(()), arrays[0].tolist())]
         case "Expand":
-            return [np.broadcast_to(arrays[0], np.broadcast_shapes(arrays[0].shape, arrays[1].tolist()))]
+            return [_repeated(arrays[0], np.broadcast_shapes(shapes[0], arrays[1].tolist()))]
         case "Range":
             size = (arrays[1].item() - arrays[0].item()) // arrays[2].item()
         case "Tile":
             size = arrays[0].size * math.prod(arrays[1].tolist())
-    if node.op_type not in ("Shape", "Size", "CastLike"):
-        size = max([size, *(x.size for x in arrays if x is not None)])
-    if size > MAX_FOLDED_ELEMENTS:
-        raise ProgramError(f"it works on a constant of {size} elements; the limit is {MAX_FOLDED_ELEMENTS}")
+        case op if op in elementwise.BROADCASTING:
+            size = math.prod(np.broadcast_shapes(*shapes))
+    _check_size(size)
     names = [f"x{n}" if x is not None else "" for n, x in enumerate(arrays)]
     outputs = [f"y{n}" for n in range(len(node.output))]
     alone = NodeProto(op_type=node.op_type, input=names, output=outputs, attribute=node.attribute)
@@ -261,6 +261,16 @@ def _fold(node: NodeProto, given: Sequence[Datum | None], opset: int) -> list[Ar
         evaluator = ReferenceEvaluator(graph, opsets={"": opset})
         results = evaluator.run(None, {name: x for name, x in zip(names, arrays) if name})
     return [np.asarray(result) for result in results]
+
+
+def _check_size(size: float) -> None:
+    if size > MAX_FOLDED_ELEMENTS:
+        raise ProgramError(f"it makes a constant of {size} elements; the limit is {MAX_FOLDED_ELEMENTS}")
+
+
+def _repeated(array: Array, shape: Sequence[int]) -> Array:
+    _check_size(math.prod(shape))
+    return np.broadcast_to(array, shape)
 
 
 def _fold_batch_norms(nodes: list[NodeProto], uses: Counter[str], scope: Scope) -> Iterator[NodeProto]:

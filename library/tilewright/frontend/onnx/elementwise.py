@@ -36,6 +36,7 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
     "Softplus": lambda x: v.maximum(x, 0) + _log1p(v.exp(-abs(x))),
     "Where": v.where,
 }
+BROADCASTING = frozenset((*_FUNCTIONS, "Sum", "Mean", "Min", "Max", "Pow", "Mod"))
 
 
 def _log1p(x: Value) -> Value:
@@ -63,7 +64,7 @@ def _identity(node: Node) -> list[Datum]:
     node.ignore("ratio", "seed", 1)
     if (training := node.known(2)) is not None and training.any():
         raise ProgramError("training mode is not supported")
-    return [node[0], np.broadcast_to(True, node[0].shape)][: 1 if node.version < 10 else 2]
+    return [node[0]] if node.version < 10 else [node[0], np.broadcast_to(True, node[0].shape)]
 
 
 @converts("Cast", "CastLike")

@@ -87,7 +87,15 @@ def _pool(node: Node) -> Tensor:
     node.ignore("storage_order")  # it concerns the indices, which are refused
     window, op = _window(node, node.get("kernel_shape")), "max" if node.op == "MaxPool" else "avg"
     ceil = node.get("ceil_mode") and node.get("auto_pad") == "NOTSET"
-    return nn.pool(node[0], op, window, bool(ceil), bool(node.get("count_include_pad")))
+    counted = bool(node.get("count_include_pad"))
+    y = nn.pool(node[0], op, window, bool(ceil), counted)
+    if counted and ceil:
+        ends = [(n - 1) * stride + span for n, stride, span in zip(y.shape[2:], window.stride, window.spans)]
+        if any(end > n + sum(pads) for end, n, pads in zip(ends, node[0].shape[2:], window.pads)):
+            raise ProgramError(
+                "runtimes disagree on count_include_pad for a window that hangs over the padding"
+            )
+    return y
 
 
 def _kept(y: Tensor, x: Tensor, axes: Sequence[int]) -> Tensor:
