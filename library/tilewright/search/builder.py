@@ -28,10 +28,20 @@ from tilewright.target.cpu import host_cpu
 
 MAX_PROCESSES = 16  # one generator cannot keep more busy
 _MAX_GROWTH_BYTES = 96 << 20
+_WARM_UP = """
+@T.prim_func
+def main(a: T.Buffer((1,), "int32")):
+    with T.block("a"):
+        a[0] = 0
+"""
+
+
+def default_processes() -> int:
+    return min(host_cpu().threads, MAX_PROCESSES)
 
 
 class _Compiler:
-    """The child's side. Its imports are made here, so that they count against no candidate's deadline."""
+    """The child's side. It warms up first, so that imports count against no candidate's deadline."""
 
     def __init__(self, target: str) -> None:
         from tilewright import parse
@@ -41,6 +51,8 @@ class _Compiler:
         self._target = Target.parse(target)
         self._parse = functools.lru_cache(maxsize=64)(parse)
         self._schedule, self._trace, self._compile = Schedule, Trace, compile_program
+        if self._target.is_cpu:
+            self.compile(_WARM_UP, "[[],[]]")
 
     def ping(self) -> None:
         pass
@@ -79,7 +91,7 @@ class Builder:
 
     def __init__(self, target: Target | str, processes: int | None = None, timeout_s: float = 30.0) -> None:
         self.timeout_s = timeout_s
-        self.processes = count = processes or min(host_cpu().threads, MAX_PROCESSES)
+        self.processes = count = processes or default_processes()
         text = str(Target.parse(target))
         self._slots = [
             _Slot(Worker(_Compiler, text, max_growth_bytes=_MAX_GROWTH_BYTES)) for _ in range(count)

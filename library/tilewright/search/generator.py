@@ -42,6 +42,7 @@ from tilewright.search.trial import (
     describe,
 )
 from tilewright.space import Context, Postproc, SpaceError
+from tilewright.space.default import default_schedule
 from tilewright.space.post_order import Walk
 from tilewright.target import Target
 
@@ -234,8 +235,6 @@ class Generator:
     def _make(self, proposal: Proposal, walk: Walk) -> Schedule:
         postprocs = self._parts.postprocs
         if proposal.origin == DEFAULT:
-            from tilewright.space.default import default_schedule
-
             walk.part = "the default schedule"
             walk.sch = default_schedule(self.func, self.target)
             applied = {type(postproc) for postproc in Postproc.create(self.target)}

@@ -1,14 +1,26 @@
-"""What `tw.tune` returns."""
+"""What `tw.tune` returns, and how it is put together from finished searches."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import statistics
+import time
+import warnings
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
+from tilewright.codegen import compile_program
+from tilewright.errors import TilewrightError
+from tilewright.ir.dtypes import numpy_dtype
+from tilewright.ir.module import IRModule, as_module
 from tilewright.ir.program import PrimFunc
 from tilewright.runtime.kernel import Kernel
 from tilewright.schedule import Trace
-from tilewright.search.trial import Trial
+from tilewright.search.session import Tuning
+from tilewright.search.tasks import assemble, load_trace
+from tilewright.search.trial import RULE_ERROR, Trial, TuneError
+from tilewright.target import Target
 
 
 @dataclass(frozen=True, repr=False)
@@ -67,3 +79,59 @@ class TuneResult:
 def _outcome(latency_s: float | None, trials: int, exhausted: str | None) -> str:
     latency = "not timed" if latency_s is None else f"{latency_s * 1e6:,.2f} µs"
     return f"{latency} after {trials} trials" + (f"; {exhausted}" if exhausted else "")
+
+
+def conclude(program: PrimFunc | IRModule, target: Target, tunings: Sequence[Tuning]) -> TuneResult:
+    module, results = as_module(program), {tuning.task.names[0]: _task_result(tuning) for tuning in tunings}
+    if failed := [t.error for result in results.values() for t in result.trials if t.status == RULE_ERROR]:
+        warnings.warn(f"{len(failed)} of the trials failed; in the first, {failed[0]}", stacklevel=3)
+    if len(module) > 1:
+        return _whole(module, target, tunings, results)
+    assert tunings[0].winner is not None
+    built, trial = tunings[0].winner
+    assert built.binary is not None and trial.latency_s is not None
+    kernel = Kernel(built.binary, "tuned", constants=module.constants, named_outputs=program is module)
+    return TuneResult(kernel, load_trace(trial.trace), trial.latency_s, results)
+
+
+def _task_result(tuning: Tuning) -> TaskResult:
+    task, generator, trials = tuning.task, tuning.generator, tuning.trials
+    if tuning.winner is None and (trials or generator.discarded or generator.exhausted):
+        raise TuneError(f"no valid kernel for {task.func.name}: {tuning.why_nothing_ran()}")
+    best = tuning.winner[1] if tuning.winner else None
+    trace, latency_s, spread = (load_trace(best.trace), best.latency_s, best.spread) if best else (None,) * 3
+    return TaskResult(
+        task.func,
+        task.calls,
+        trace,
+        latency_s,
+        spread,
+        tuning.default_s,
+        trials,
+        generator.exhausted,
+        dict(generator.discarded),
+    )
+
+
+def _whole(
+    module: IRModule, target: Target, tunings: Sequence[Tuning], results: Mapping[str, TaskResult]
+) -> TuneResult:
+    """The module built from its functions' winners, and timed as a whole: their caches are colder there."""
+    traces = {
+        name: (result.func, result.trace)
+        for tuning, result in zip(tunings, results.values())
+        for name in tuning.task.names
+        if result.trace
+    }
+    sch = assemble(module, target, traces)
+    kernel = Kernel(compile_program(sch.mod, target), "tuned", constants=module.constants, named_outputs=True)
+    arrays = [np.ones(param.shape, numpy_dtype(param.dtype)) for param in kernel.params]
+    times: list[float] = []
+    try:
+        while len(times) < 3 or (len(times) < 200 and sum(times) < 0.01):
+            began = time.perf_counter()
+            kernel(*arrays)
+            times.append(time.perf_counter() - began)
+    except TilewrightError:  # ones are no valid indices for it, or a device is absent
+        times = [sum(result.calls * (result.latency_s or 0.0) for result in results.values())]
+    return TuneResult(kernel, sch.trace, statistics.median(times), results)

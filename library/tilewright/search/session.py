@@ -59,11 +59,17 @@ class Session:
         self._tunings: Sequence[Tuning] = ()
         self._relinked = False
         self._begun = self._timed = False
+        self._slack_s = 0.0  # too little for another trial, so it goes to the finalists
 
     def run(self, tunings: Sequence[Tuning], relinked: bool) -> None:
         """Search, then choose each winner. `relinked` keeps time back to build and time a whole module."""
         self._tunings, self._relinked = tunings, relinked
-        budget = Budget({tuning: tuning.task.calls for tuning in tunings}, self._seconds, self._trials)
+        budget = Budget(
+            {tuning: tuning.task.calls for tuning in tunings},
+            self._seconds,
+            self._trials,
+            clock=time.monotonic,
+        )
         grant = budget.grant(self._batch()) or Grant(
             tunings[0], 1
         )  # the shortest budget still gives a kernel
@@ -73,12 +79,14 @@ class Session:
             budget.report(
                 grant, len(tuning.trials) - before, time.monotonic() - began, tuning.generator.best_s
             )
-            if tuning.generator.exhausted or self._left() < tuning.build_s + tuning.measure_s:
+            if tuning.generator.exhausted or self._too_late(tuning):
                 budget.retire(tuning)
             if (following := budget.grant(self._batch())) is None:
                 break
             grant = following
         self._builder.close()
+        if any(self._too_late(tuning) for tuning in tunings):
+            self._slack_s = min(self._left(), (self._seconds or 0) / 4)
         for tuning in tunings:
             tuning.generator.close()
             self._choose(tuning)
@@ -159,8 +167,11 @@ class Session:
         """Seconds until the search must give way to the last steps."""
         if not self._seconds:
             return math.inf
-        kept = _LOAD_S + self._relink_s() + sum(self._final_s(t, self._entrants(t)) for t in self._tunings)
+        kept = _LOAD_S + self._relink_s() + sum(map(self._final_s, self._tunings))
         return max(0.0, self._end - time.monotonic() - kept)
+
+    def _too_late(self, tuning: Tuning) -> bool:
+        return self._left() <= tuning.build_s + tuning.measure_s
 
     def _progress(self) -> float:
         spent = time.monotonic() - self._started
@@ -175,11 +186,12 @@ class Session:
             for t in self._tunings
         )
 
-    def _turns_s(self) -> float:
-        return min(0.4, _FINAL_SHARE * (self._seconds or 3.0)) / len(self._tunings)
-
-    def _final_s(self, tuning: Tuning, entrants: int) -> float:
-        return self._turns_s() + entrants * tuning.measure_s if entrants and tuning.trials else 0.0
+    def _final_s(self, tuning: Tuning) -> float:
+        """For checking the finalists again and timing them."""
+        if not (tuning.trials and (entrants := self._entrants(tuning))):
+            return 0.0
+        share = min(0.4, _FINAL_SHARE * (self._seconds or 3.0)) / len(self._tunings)
+        return max(share, 1.5 * entrants * tuning.measure_s) + self._slack_s / len(self._tunings)
 
     def _entrants(self, tuning: Tuning) -> int:
         """How many finalists, the default among them, are worth their time. Fewer than two are not."""
@@ -191,17 +203,15 @@ class Session:
 
     def _choose(self, tuning: Tuning) -> None:
         """Time the finalists in turns, or with no time for that, go by their first timings."""
-        generator, count = tuning.generator, self._entrants(tuning)
-        entrants = [tuning.leaders[candidate.id] for candidate in generator.finalists(max(0, count - 1))]
+        generator, seconds = tuning.generator, self._final_s(tuning)
+        entrants = [tuning.leaders[c.id] for c in generator.finalists(max(0, self._entrants(tuning) - 1))]
         spare = self._end - time.monotonic() - self._relink_s()
         results = []
-        if count and entrants and spare > self._final_s(tuning, len(entrants)) / 2:
+        if seconds and entrants and spare > seconds / 2:
             self._runner.switch(tuning.script)
             if self._runner.ready(spare / 2 if self._seconds else None):
-                timings = self._runner.retime(
-                    [item.binary for item in entrants if item.binary], self._turns_s()
-                )
-                results = list(map(_trial, entrants, timings))
+                binaries = [item.binary for item in entrants if item.binary]
+                results = list(map(_trial, entrants, self._runner.retime(binaries, min(seconds, spare))))
         failed = {trial.id: trial for trial in results if not trial.ok}
         tuning.trials = [failed.get(trial.id, trial) for trial in tuning.trials]
         generator.tell(failed.values())

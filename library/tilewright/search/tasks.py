@@ -8,11 +8,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from graphlib import TopologicalSorter
 
-from tilewright.errors import ScheduleError
 from tilewright.ir.key import workload_key
 from tilewright.ir.module import IRModule
 from tilewright.ir.program import Call, PrimFunc
 from tilewright.schedule import Schedule, Trace
+from tilewright.space.default import default_schedule
 from tilewright.target import Target
 
 
@@ -48,24 +48,27 @@ def tasks_of(module: IRModule, target: Target) -> list[Task]:
 
 def assemble(module: IRModule, target: Target, traces: Mapping[str, tuple[PrimFunc, Trace]]) -> Schedule:
     """The module, each function scheduled by the trace of one like it, or else by the default rules."""
-    from tilewright.space.default import default_schedule
-
     sch = Schedule(module)
     working = sch.function
     for name, func in module.functions.items():
         sch.work_on(name)
-        decisions = None
         if name in traces:
-            like, trace = traces[name]
-            try:
-                _moved(trace.renamed(dict(zip(like.blocks, func.blocks))), name).apply(sch)
-                continue
-            except ScheduleError:  # it looks up a block that a step named after one of `like`'s buffers
-                decisions = trace.named_decisions()
-        if func.blocks:
-            _moved(default_schedule(_unplaced(func), _placed(func, target), decisions).trace, name).apply(sch)
+            _moved(translated(traces[name][1], traces[name][0], func), name).apply(sch)
+        elif func.blocks:
+            _moved(default_schedule(_unplaced(func), _placed(func, target)).trace, name).apply(sch)
     sch.work_on(working)
     return sch
+
+
+def translated(trace: Trace, like: PrimFunc, func: PrimFunc) -> Trace:
+    """A trace of `like`, for the same computation under other names. Blocks that steps make are mapped too."""
+    names = dict(zip(like.blocks, func.blocks))
+    for position, step in enumerate(trace.instructions):
+        if step.kind.name == "GetSBlock" and step.attrs[0] not in ("root", *names):
+            before = Trace(trace.instructions[:position], trace.decisions)
+            theirs, ours = before.apply(Schedule(like)), before.renamed(names).apply(Schedule(func))
+            names |= zip(theirs.func.blocks, ours.func.blocks)
+    return trace.renamed(names)
 
 
 def load_trace(text: str) -> Trace:
