@@ -98,6 +98,11 @@ def test_a_maximum_that_starts_from_zero_is_caught():
     assert not passes(cases, lambda x: x.max(-1, initial=0))
 
 
+def test_underflow_below_a_logarithm_is_not_held_against_a_kernel():
+    func = pointwise(lambda x: tw.log(tw.exp(x * 60) * 1e-20), "float32")
+    assert passes(make_cases(func, 0), lambda x: tw.reference(func, x))
+
+
 def test_a_long_product_stays_finite():
     cases = make_cases(row_reduction(16, 5000, lambda x: x, tw.prod), 0)
     assert passes(cases, lambda x: x.prod(-1)) and passes(cases, lambda x: x[:, ::-1].prod(-1))

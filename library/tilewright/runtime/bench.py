@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+from tilewright.codegen import signature
 from tilewright.codegen.binary import Binary, Param
 from tilewright.errors import TilewrightError
 from tilewright.ir.module import as_module
@@ -58,7 +59,7 @@ class Bench:
     def _make(self, script: str) -> _Workload:
         module = as_module(parse(script))
         func = module[module.entry]
-        params = tuple(Param(p.name, p.shape, p.dtype, p in func.written, p.constant) for p in func.params)
+        params = signature(func)
         cases = [(self._device.stage(params, c.inputs), c.outputs) for c in make_cases(func, self._seed)]
         nbytes = sum(p.nbytes for p in func.params) + 2 * sum(p.nbytes for p in func.outputs)
         return _Workload(params, cases, nbytes * len(cases))

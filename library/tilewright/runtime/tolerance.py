@@ -261,8 +261,11 @@ class Tolerance:
     def _radius(self, e: Expr) -> Expr:
         return _total(self._terms(e))
 
-    def _ends(self, e: Expr) -> tuple[Expr, Expr]:
+    def _ends(self, e: Expr, underflow: bool = False) -> tuple[Expr, Expr]:
+        """The least and greatest values. Underflow counts only under a function with a pole at zero."""
         radius = self._radius(e)
+        if underflow and self._error(e):
+            radius = op("add", radius, _number(_TINY[dtypes.arithmetic(e.dtype)]))
         return op("sub", _wide(e), radius), op("add", _wide(e), radius)
 
     def _doubt(self, values: Iterable[Expr]) -> tuple[Expr, ...]:
@@ -342,7 +345,8 @@ class Tolerance:
                 terms.append((_total(first.terms), _total(second.terms)))
             return _Error(max(relative, first.relative + second.relative), tuple(terms))
         if name == "div" and dtypes.is_float(e.dtype):
-            least = op("max", op("sub", op("abs", _wide(b)), self._radius(b)), _ZERO)
+            low, high = self._ends(b, underflow=True)
+            least = _fold("max", (low, op("neg", high), _ZERO))
             terms = [
                 *first.terms,
                 *((*_magnitude(a), op("div", r, op("abs", _wide(b)))) for r in self._radii(b)),
@@ -358,9 +362,10 @@ class Tolerance:
         if name in _GENTLE:
             return _Error().plus(0.0, op("mul", _number(1.2), self._radius(a)))
         if name in _MONOTONIC:
-            return _Error().plus(0.0, _distance(*(op(name, end) for end in self._ends(a))))
+            ends = self._ends(a, underflow=name in ("log", "rsqrt"))
+            return _Error().plus(0.0, _distance(*(op(name, end) for end in ends)))
         if name == "pow":
-            corners = [op(name, x, y) for x in self._ends(a) for y in self._ends(b)]
+            corners = [op(name, x, y) for x in self._ends(a, underflow=True) for y in self._ends(b)]
             return _Error().plus(0.0, _fold("max", (_distance(corner, e) for corner in corners)))
         if e.dtype == "bool":
             return _Error().plus(0.0, _fold("max", map(self._radius, args)))

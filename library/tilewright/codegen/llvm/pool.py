@@ -16,6 +16,7 @@ from string import Template
 from tilewright.target.cpu import MAX_THREADS, Cpu
 
 UNITS_PER_THREAD = 16
+LINGER_PAUSES = 64
 SPIN_NS = 300_000
 OUT_OF_MEMORY = 2
 # Exported objects share these symbols, so the number changes whenever their layout or protocol does.
@@ -91,22 +92,42 @@ out:
 }
 
 ; Drain every slot, starting with our own. A worker reports its units as it goes; the caller returns them.
-define internal i64 @$P.work(i64 %me, i64 %threads) nounwind {
+; Stolen work is in another core's cache, so linger first: the launch may end by itself. A worker sees that
+; when its epoch is no longer %mark, and the caller when all the units done add up to %mark.
+define internal i64 @$P.work(i64 %me, i64 %threads, i64 %mark) nounwind {
 entry:
   %worker = icmp ne i64 %me, 0
+  %slot = getelementptr %slot, ptr @$P.slots, i64 %me
+  %watched = select i1 %worker, ptr %slot, ptr @$P.done
   br label %visit
 visit:
   %from = phi i64 [%me, %entry], [%next, %advance]
   %total = phi i64 [0, %entry], [%more, %advance]
   %units = call i64 @$P.drain(i64 %from, i64 %me)
+  %more = add i64 %total, %units
+  %own = icmp eq i64 %from, %me
   %some = icmp ne i64 %units, 0
   %tell = and i1 %some, %worker
-  br i1 %tell, label %report, label %advance
+  br i1 %tell, label %report, label %linger
 report:
   %before = atomicrmw add ptr @$P.done, i64 %units release
-  br label %advance
+  br label %linger
+linger:
+  %spins = phi i64 [0, %visit], [0, %report], [%spun, %pause]
+  %seen = load atomic i64, ptr %watched monotonic, align 8
+  %epoch = lshr i64 %seen, 48
+  %moved.on = icmp ne i64 %epoch, %mark
+  %sum = add i64 %seen, %more
+  %complete = icmp eq i64 %sum, %mark
+  %over = select i1 %worker, i1 %moved.on, i1 %complete
+  br i1 %over, label %out, label %pause
+pause:
+  $pause
+  %spun = add i64 %spins, 1
+  %brief = icmp ult i64 %spun, $linger
+  %patient = and i1 %brief, %own
+  br i1 %patient, label %linger, label %advance
 advance:
-  %more = add i64 %total, %units
   %after = add i64 %from, 1
   %wraps = icmp uge i64 %after, %threads
   %next = select i1 %wraps, i64 0, i64 %after
@@ -169,7 +190,7 @@ called:
   %quit = icmp eq i64 %threads, 0
   br i1 %quit, label %out, label %work
 work:
-  call i64 @$P.work(i64 %me, i64 %threads)
+  call i64 @$P.work(i64 %me, i64 %threads, i64 %epoch)
   br label %idle
 out:
   ret ptr null
@@ -320,9 +341,9 @@ wake:
   %following = add i64 %sleeper, 1
   br label %next
 work:
-  %mine = call i64 @$P.work(i64 0, i64 %threads)
-  %theirs = sub i64 %units, %mine
-  %goal = add i64 %done.before, %theirs
+  %mark = add i64 %done.before, %units
+  %mine = call i64 @$P.work(i64 0, i64 %threads, i64 %mark)
+  %goal = sub i64 %mark, %mine
   br label %wait
 wait:
   %spins = phi i16 [0, %work], [%spun, %pause], [0, %yield]
@@ -544,6 +565,7 @@ def pool_text(cpu: Cpu, standalone: bool = False) -> str:
         linkage="weak" if standalone else "",
         most=MAX_THREADS,
         units=UNITS_PER_THREAD,
+        linger=LINGER_PAUSES,
         spin_ns=SPIN_NS,
         out_of_memory=OUT_OF_MEMORY,
         pause=_PAUSE.get(cpu.arch),
