@@ -67,6 +67,8 @@ class _Scope:
     writes: Collection[object] = ()
     lines: list[str] = field(default_factory=list)
     keys: list[Hashable] = field(default_factory=list)
+    counter: tuple[Value, Value] | None = None  # a loop's step, and where it starts
+    cursors: list[tuple[Value, Value, str]] = field(default_factory=list)  # pointer, first value, advance
 
 
 class Builder:
@@ -183,6 +185,19 @@ class Builder:
             f"getelementptr {element}, {pointer}, {by}", "ptr", by.lanes, max(pointer.depth, by.depth)
         )
 
+    def walk(self, pointer: Value, element: str, by: Value, scale: int) -> Value:
+        """`pointer + by * scale`. Where `by` is a loop's step, that is a pointer which the loop advances."""
+        scope = self.scopes[by.depth]
+        if scope.counter is None or scope.counter[0] is not by or pointer.depth >= by.depth:
+            return self.offset(pointer, element, by if scale == 1 else self.binary("mul", by, scale))
+        key, start = (pointer.ref, element, by.ref, scale), scope.counter[1]
+        if key not in self.cache:
+            skipped = self.binary("mul", start, scale) if start.known is None else int(start.known) * scale
+            cursor = self.remember(key, Value(self.fresh(), "ptr", 1, by.depth), by.depth)
+            advance = f"getelementptr {element}, {cursor}, i64 {scale}"
+            scope.cursors.append((cursor, self.offset(pointer, element, skipped), advance))
+        return self.cache[key]
+
     # Control
 
     def _scoped(self, scope: _Scope, body: Callable[[], None]) -> _Scope:
@@ -201,22 +216,26 @@ class Builder:
         phis = {s: Value(self.fresh(), v.scalar, v.lanes, inner) for s, v in before.items() if s[0] in writes}
         self.slots.update(phis)
         self.touch(writes)
-        scope = self._scoped(_Scope(head, outer.floor, writes), lambda: body(step))
+        scope = self._scoped(_Scope(head, outer.floor, writes, counter=(step, start)), lambda: body(step))
         self.touch(writes)
         if self.effects == effects and all(self.slots[slot] is phi for slot, phi in phis.items()):
             self.slots = before
             return
+        # `freeze` costs nothing, and hides the steps from LLVM's strength reduction. That work is done here,
+        # and doing it again would take half of the compile time.
+        moving = [(step, start, f"add {step}, 1"), *scope.cursors]
+        edges = [(value, first, f"{value.ref}.next") for value, first, _ in moving]
+        edges += [(phi, before[slot], self.slots[slot].ref) for slot, phi in phis.items()]
         lines = [f"  br label %{head}", f"{head}:"]
-        for phi, first, then in [
-            (step, start, f"%{head}.next"),
-            *((p, before[s], self.slots[s].ref) for s, p in phis.items()),
-        ]:
+        for phi, first, then in edges:
             lines.append(
                 f"  {phi.ref} = phi {phi.type} [{first.ref}, %{outer.label}], [{then}, %{scope.label}]"
             )
-        outer.lines += [*lines, *scope.lines, f"  %{head}.next = add nsw {step}, 1"]
-        outer.lines += [f"  %{head}.more = icmp ne i64 %{head}.next, {stop.ref}"]
-        outer.lines += [f"  br i1 %{head}.more, label %{head}, label %{head}.end", f"{head}.end:"]
+        lines += scope.lines
+        for value, _, advance in moving:
+            lines += [f"  {value.ref}.moved = {advance}", f"  {value.ref}.next = freeze {value}.moved"]
+        lines.append(f"  %{head}.more = icmp ne {step}.next, {stop.ref}")
+        outer.lines += [*lines, f"  br i1 %{head}.more, label %{head}, label %{head}.end", f"{head}.end:"]
         outer.label = f"{head}.end"
         self.slots = {
             slot: v._replace(depth=self.depth) if v.depth > self.depth else v

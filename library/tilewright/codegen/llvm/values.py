@@ -115,12 +115,18 @@ class Values:
 
     def pointer(self, buffer: Buffer, at: Resolved) -> Value:
         """The address for lane 0, or of each lane where they are not evenly spaced."""
-        b, element, pointer = self.b, stored_as(buffer.dtype), self.base(buffer)
-        uniform = [term for term in at.terms if self.lane not in term[0].vars]
-        for part, c in sorted(((self._atom(atom), c) for atom, c in uniform), key=lambda p: p[0].depth):
-            pointer = b.offset(pointer, element, part if c == 1 else b.binary("mul", part, c))
+        b, element = self.b, stored_as(buffer.dtype)
+        uniform, varying = at.terms, None
+        if at.stride is None:
+            uniform = tuple(term for term in at.terms if self.lane not in term[0].vars)
+            varying = tuple(term for term in at.terms if self.lane in term[0].vars)
+        if (pointer := b.cache.get((buffer, uniform))) is None:
+            pointer = self.base(buffer)
+            for part, c in sorted(((self._atom(atom), c) for atom, c in uniform), key=lambda p: p[0].depth):
+                pointer = b.walk(pointer, element, part, c)
+            if not any(isinstance(atom, Lookup) for atom in Index(uniform, 0).atoms()):
+                b.remember((buffer, uniform), pointer, pointer.depth)
         pointer = b.offset(pointer, element, at.offset)
-        varying = tuple(term for term in at.terms if self.lane in term[0].vars)
         return b.offset(pointer, element, self._sum(varying, 0)) if varying else pointer
 
     def spread(self, buffer: Buffer, at: Resolved) -> Value:
