@@ -362,9 +362,8 @@ def make_call(name: str, callee: PrimFunc, args: Sequence[Buffer]) -> Call:
         raise ProgramError(f"{name} takes {len(callee.params)} buffer(s) ({names}), not {len(args)}")
     for param, arg in zip(callee.params, args):
         if (param.dtype, param.size) != (arg.dtype, arg.size):
-            raise ProgramError(
-                f"{param.name} of {name} is {param.dtype} {param.shape}; {arg.name} is {arg.dtype} {arg.shape}"
-            )
+            wanted, given = (f"{b.dtype} {b.shape}" for b in (param, arg))
+            raise ProgramError(f"{param.name} of {name} is {wanted}, but {arg.name} is {given}")
         if param.constant and not arg.constant:
             raise ProgramError(f"{param.name} of {name} is constant, but {arg.name} is not")
     writes = tuple(arg for param, arg in zip(callee.params, args) if param in callee.written)

@@ -83,7 +83,7 @@ def data(x: object) -> Any:
             return type(x)(map(data, x))
         case dict():
             return {text(key): data(item) for key, item in x.items()}
-        case Expr() | Exact() | Buffer():
+        case Expr() | Exact() | Buffer() | ast.Lambda():
             raise ProgramError(f"an attribute cannot hold {describe(x)}")
     return x
 
