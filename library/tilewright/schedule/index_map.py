@@ -22,7 +22,7 @@ _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
     ast.FloorDiv: operator.floordiv,
     ast.Mod: operator.mod,
 }
-_MAX_TEXT = 1000
+MAX_TEXT = 1000
 _FORM = "an index map is a lambda from indices to a tuple of them, made with + - and, by constants, * // %"
 
 
@@ -38,16 +38,15 @@ class IndexMap:
     @staticmethod
     def of(given: IndexMap | str | Callable[..., Any], rank: int) -> IndexMap:
         if isinstance(given, IndexMap | str):
-            return IndexMap(str(given))
+            return _read(str(given), rank)
         axes = [Var(f"i{d}", 1 << 62) for d in range(rank)]
         try:
             inspect.signature(given).bind(*axes)
             result = given(*(axis.index for axis in axes))
             indices = [const(0) + e for e in (result if isinstance(result, Sequence) else [result])]
-        except (TypeError, AttributeError, ZeroDivisionError) as error:
+        except (TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
             raise ScheduleError(f"{_FORM}; here it takes {rank} indices ({error})") from None
-        body = ", ".join(map(repr, indices)) + "," * (len(indices) == 1)
-        return IndexMap(f"lambda {', '.join(axis.name for axis in axes)}: ({body})")
+        return _written(axes, indices)
 
     def __call__(self, axes: Sequence[Var]) -> tuple[Index, ...]:
         def value(node: ast.expr) -> Any:
@@ -67,9 +66,10 @@ class IndexMap:
             raise TypeError
 
         try:
-            match ast.parse(self.text[:_MAX_TEXT], mode="eval").body:
-                case ast.Lambda(arguments, ast.Tuple(items)) if len(arguments.args) == len(axes):
+            match len(self.text) <= MAX_TEXT and ast.parse(self.text, mode="eval").body:
+                case ast.Lambda(arguments, body) if len(arguments.args) == len(axes):
                     names = {argument.arg: axis for argument, axis in zip(arguments.args, axes)}
+                    items = body.elts if isinstance(body, ast.Tuple | ast.List) else [body]
                     return tuple(const(0) + value(item) for item in items)
         except (SyntaxError, ValueError, TypeError, KeyError, ZeroDivisionError, RecursionError, MemoryError):
             pass
@@ -77,6 +77,18 @@ class IndexMap:
 
     def layout(self, shape: tuple[int, ...]) -> Layout:
         return _layout(self.text, shape)
+
+
+def _written(axes: Sequence[Var], indices: Sequence[Index]) -> IndexMap:
+    body = ", ".join(map(repr, indices)) + "," * (len(indices) == 1)
+    return IndexMap(f"lambda {', '.join(axis.name for axis in axes)}: ({body})")
+
+
+@functools.lru_cache(maxsize=1024)
+def _read(text: str, rank: int) -> IndexMap:
+    """The map in our own words, so that nothing else in `text` reaches `Trace.as_python`."""
+    axes = [Var(f"i{d}", 1 << 62) for d in range(rank)]
+    return _written(axes, IndexMap(text)(axes))
 
 
 @functools.lru_cache(maxsize=1024)

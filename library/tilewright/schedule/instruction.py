@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -33,6 +33,11 @@ class ExprRV(int):
 
 
 RV = BlockRV | LoopRV | ExprRV
+_TYPES: dict[str, tuple[str, type]] = {
+    "str": ("text", str),
+    "bool": ("True or False", int),
+    "Sequence": ("a list", Sequence),
+}
 
 
 class UnknownInstructionError(ScheduleError, ValueError):
@@ -68,6 +73,11 @@ class InstructionKind:
         self.defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
         self.samples = "decision" in signature.parameters
         self.returns_list = "list[" in str(signature.return_annotation)
+        hints = {p.name: str(p.annotation).removesuffix(" | None").partition("[")[0] for p in parameters}
+        self._types = {name: _TYPES[hint] for name, hint in hints.items() if hint in _TYPES}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return InstructionKind.get, (self.name,)
 
     def __repr__(self) -> str:
         return f"InstructionKind({self.name!r})"
@@ -90,6 +100,8 @@ class InstructionKind:
     ) -> InstructionKind:
         """Make `function(sch, ...)` a method of every Schedule, recorded as one instruction."""
         kind = cls(name, function, tuple(inputs), tuple(attrs), is_pure)
+        if not kind.method.isidentifier():
+            raise ValueError(f"the function of {name} needs a name, which becomes the method's")
         for other in cls.registry.values():
             if name == other.name or kind.method == other.method:
                 raise ValueError(f"instruction kind {other.name} (method {other.method}) exists already")
@@ -101,6 +113,10 @@ class InstructionKind:
         return kind
 
     def call(self, sch: Any, arguments: Mapping[str, Any]) -> Any:
+        for name, (what, wanted) in self._types.items():
+            default = self.defaults.get(name, ...)
+            if (value := arguments.get(name, default)) is not default and not isinstance(value, wanted):
+                raise ScheduleError(f"{name} must be {what}, not {value!r:.40}")
         if not self.variadic:
             return self.function(sch, **arguments)
         named = dict(arguments)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tilewright.errors import ScheduleError, unknown
 from tilewright.ir.expr import Buffer, Cast, Expr, Load, Op, cast, const, op
 from tilewright.ir.index import Var
-from tilewright.ir.program import Block, Definition, Loop
+from tilewright.ir.program import Block, Definition, Loop, LoopKind
 from tilewright.schedule.edit import swap
 from tilewright.schedule.instruction import BlockRV, LoopRV
 from tilewright.schedule.legality import commit
@@ -34,7 +34,7 @@ def register_intrinsic(name: str, meaning: Definition) -> None:
 
 
 def _dot(a: str, b: str, result: str, depth: int, lanes: int | None = None) -> Definition:
-    """`C[lane] += A[k] * B[lane, k]`. Without `lanes`, it applies to each lane of an enclosing vector loop."""
+    """`C[lane] += A[k] * B[lane, k]`. Without `lanes`, it is for each lane of an enclosing vector loop."""
     k, spatial = Var("k", depth), (Var("lane", lanes),) if lanes else ()
     shape = tuple(axis.extent for axis in spatial)
     left = Load(Buffer("A", (depth,), a), (k.index,))
@@ -102,8 +102,6 @@ def tensorize(
         )
     node: Loop | Block = block
     for loop in reversed(loops):
-        kind = "unroll" if loop.var in block.reduce_loops else "vectorized"
-        node = replace(
-            loop, body=(node,), kind=kind, annotations={**loop.annotations, "tensorize": tensor_intrin}
-        )  # type: ignore[arg-type]
+        kind: LoopKind = "unroll" if loop.var in block.reduce_loops else "vectorized"
+        node = Loop(loop.var, (node,), kind, None, {**loop.annotations, "tensorize": tensor_intrin})
     commit(sch, swap(sch.func, path[:-1], path[-1], node))

@@ -7,10 +7,13 @@ cannot give is checked here.
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections.abc import Iterable
 
 from tilewright.errors import ScheduleError
 from tilewright.ir.expr import Buffer
+from tilewright.ir.index import Index
 from tilewright.ir.program import Block, Call, Loop, PrimFunc
 from tilewright.schedule import regions
 from tilewright.schedule.edit import common, inner_vars
@@ -19,6 +22,9 @@ from tilewright.schedule.state import State
 MAX_UNROLLED = 4096
 MAX_DEPTH = 128
 MAX_BLOCKS = 4096
+MAX_NODES = 20_000
+MAX_VALUE_DEPTH = 200
+MAX_ATOMS = 512
 
 
 def commit(sch: State, func: PrimFunc) -> None:
@@ -44,7 +50,7 @@ def commit(sch: State, func: PrimFunc) -> None:
             if loop.kind == "unroll" and (copies := copies * loop.extent) > MAX_UNROLLED:
                 raise sch.refusal(
                     f"that makes {math.prod(l.extent for l in path if l.kind == 'unroll')} copies of "
-                    f"{block.name}, and the limit is {MAX_UNROLLED}; split the loop and unroll the inner part",
+                    f"{block.name}, and the limit is {MAX_UNROLLED}; split the loop and unroll one part",
                     loop,
                 )
             if loop.kind in ("parallel", "thread"):
@@ -70,6 +76,27 @@ def _check_concurrent(sch: State, func: PrimFunc, block: Block, loop: Loop) -> N
                 loop,
                 block,
             )
+
+
+def check_indices(indices: Iterable[Index]) -> None:
+    """Each fuse, and each inlined reshape, can double an index."""
+    if any(next(itertools.islice(e.atoms(), MAX_ATOMS, None), None) for e in indices):
+        raise ScheduleError(f"an index would have over {MAX_ATOMS} terms; fuse and inline less")
+
+
+def check_value(block: Block) -> None:
+    definition = block.definition
+    level, nodes = {id(e): e for e in (definition.value, definition.init) if e}, set[int]()
+    for _ in range(MAX_VALUE_DEPTH):
+        check_indices(index for key, e in level.items() if key not in nodes for index in e.indices)
+        nodes.update(level)
+        level = {id(operand): operand for e in level.values() for operand in e.operands}
+        if not level and len(nodes) <= MAX_NODES:
+            return
+    raise ScheduleError(
+        f"{block.name} would have over {MAX_NODES} operations, or nest them over {MAX_VALUE_DEPTH} deep; "
+        f"use compute_at"
+    )
 
 
 def check_order(sch: State, func: PrimFunc, name: str) -> None:

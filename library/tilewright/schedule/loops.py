@@ -12,7 +12,7 @@ from tilewright.ir.index import Index, Var, flatten, unflatten
 from tilewright.ir.program import THREAD_AXES, Block, Loop, LoopKind, blocks_under
 from tilewright.schedule.edit import fresh_name, map_blocks, rebound, swap, swap_block
 from tilewright.schedule.instruction import BlockRV, ExprRV, LoopRV
-from tilewright.schedule.legality import MAX_BLOCKS, MAX_DEPTH, commit
+from tilewright.schedule.legality import MAX_BLOCKS, MAX_DEPTH, check_indices, commit
 from tilewright.schedule.state import State, integer, primitive
 
 MAX_OVERSHOOT = 1 << 16
@@ -26,7 +26,7 @@ def _reshapable(sch: State, *loops: Loop) -> None:
 
 def _sizes(sch: State, given: Sequence[int | None], most: int) -> tuple[list[int | None], list[int]]:
     """The sizes with their one gap, and without it."""
-    if not isinstance(given, Sequence) or not 0 < len(given) <= most or sum(f is None for f in given) > 1:
+    if not 0 < len(given) <= most or sum(f is None for f in given) > 1:
         raise ScheduleError(f"it takes a list of 1 to {most} factors, at most one of them None")
     sizes = [f if f is None else integer(f, "a factor", 1) for f in given]
     sch.record(factors=[f if isinstance(f, ExprRV) else size for f, size in zip(given, sizes)])
@@ -99,6 +99,7 @@ def fuse(sch: State, *loops: LoopRV, preserve_unit_iters: bool = True) -> LoopRV
     var = Var("_".join(loop.var.name for loop in old)[-40:] + "_fused", math.prod(extents))
     values = dict(zip((loop.var for loop in old), unflatten(var.index, extents)))
     body = tuple(map_blocks(node, lambda block: rebound(block, values, [var])) for node in old[-1].body)
+    check_indices(e for node in body for block in blocks_under(node) for e in block.bindings + block.guards)
     kind = old[0].kind if all(loop.kind == old[0].kind for loop in old) else "serial"
     notes = {key: value for loop in old for key, value in loop.annotations.items()}
     _note_units(sch, old, [var])

@@ -13,16 +13,16 @@ from tilewright.schedule import regions
 from tilewright.schedule.edit import child_index, inner_vars, live, redirect, splice, swap_block, with_loads
 from tilewright.schedule.instruction import BlockRV, LoopRV
 from tilewright.schedule.legality import (
+    check_indices,
     check_order,
     check_supplied,
     check_trusted,
+    check_value,
     commit,
     private,
     sole_writer,
 )
 from tilewright.schedule.state import State, integer, primitive
-
-MAX_NODES = 20_000
 
 
 def _path_to(func: PrimFunc, var: Var) -> Path:
@@ -53,6 +53,7 @@ def _bound(
         loops.append((positions or {}).get(axis) or Var(f"ax{n}", extent))
         bindings.append(start + loops[-1].index)
         guards += [bindings[-1], axis.extent - 1 - bindings[-1]]
+    check_indices(bindings)
     kept = [var for var in loops if unit_loops or var.extent > 1]
     return replace(block, bindings=tuple(bindings), guards=live(guards), repeats=frozenset()), kept
 
@@ -65,9 +66,7 @@ def attach(
     if path:
         readers = func.readers(block.buffer)
         inner = frozenset[Var]().union(*(inner_vars(func.paths[r.name], len(path)) for r in readers))
-        if func.storage_of(block.buffer).scope.startswith(
-            "shared"
-        ):  # one tile serves all of a block's threads
+        if func.storage_of(block.buffer).scope.startswith("shared"):  # one tile for all of a block's threads
             inner |= {l.var for l in path if l.thread and not l.thread.startswith("blockIdx")}
         reads = [load.at for reader in readers for load in reader.loads if load.buffer is block.buffer]
         spans = regions.box(reads, inner, block.buffer.shape)
@@ -87,7 +86,7 @@ def attach(
 def follow(
     sch: State, func: PrimFunc, block: Block, path: Path, unit_loops: bool = False, index: int = -1
 ) -> PrimFunc:
-    """Add `block` under `path`, consuming there exactly the tile that a producer finishes in one iteration."""
+    """Add `block` under `path`, consuming exactly the tile that a producer finishes in one iteration."""
     if not path:
         return attach(sch, func, block, path, unit_loops, -2)
     error = sch.refusal(f"nothing that {block.name} reads is written under {path[-1].var}", path[-1], block)
@@ -206,12 +205,6 @@ def _inlinable(sch: State, block: Block) -> None:
         )
 
 
-def _check_size(*blocks: Block) -> None:
-    for block in blocks:
-        if sum(1 for _ in block.definition.value.walk()) > MAX_NODES:
-            raise ScheduleError(f"{block.name} would have over {MAX_NODES} operations; use compute_at")
-
-
 @primitive("ComputeInline", "block")
 def compute_inline(sch: State, block: BlockRV | str) -> None:
     """Put a block's value in place of each load of it."""
@@ -219,7 +212,8 @@ def compute_inline(sch: State, block: BlockRV | str) -> None:
     _inlinable(sch, found)
     readers = sch.func.readers(found.buffer)
     func = redirect(swap_block(sch.func, found.name), readers, found.buffer, lambda l: _value_at(found, l))
-    _check_size(*(func.blocks[reader.name] for reader in readers))
+    for reader in readers:
+        check_value(func.blocks[reader.name])
     commit(sch, func)
 
 
@@ -255,7 +249,7 @@ def reverse_compute_inline(sch: State, block: BlockRV | str) -> None:
         bindings=bindings,
         guards=live([*producer.guards, *(axis.extent - 1 - e for axis, e in zip(axes, bindings))]),
     )
-    _check_size(fused)
+    check_value(fused)
     probe = swap_block(
         swap_block(func, found.name), producer.name, replace(fused, definition=found.definition)
     )

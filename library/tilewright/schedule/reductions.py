@@ -117,7 +117,7 @@ def decompose_padding(sch: State, block: BlockRV | str, loop: LoopRV) -> BlockRV
 
 @primitive("RFactor", "loop", "factor_axis")
 def rfactor(sch: State, loop: LoopRV, factor_axis: int) -> BlockRV:
-    """Keep a partial result for each step of a reduce loop, as dimension `factor_axis`, and combine them after.
+    """Keep a partial result for each step of a reduce loop, as dimension `factor_axis`; combine them after.
 
     Returns the block of partial results, for which `loop` is spatial. The old name passes to the other.
     """

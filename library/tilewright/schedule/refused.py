@@ -32,7 +32,7 @@ def _register(name: str, method: str, instead: str) -> None:
 
     refuse.__name__ = method
     refuse.refused = True  # type: ignore[attr-defined]
-    InstructionKind.register(name, refuse, inputs=("*arguments",))
+    InstructionKind.register(name, refuse, inputs=("*arguments",), is_pure=name.startswith("Sample"))
 
 
 for (_name, _method), _instead in _INSTEAD.items():

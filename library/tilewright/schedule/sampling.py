@@ -26,8 +26,10 @@ def choose(
     takes effect by running the rule again with `Schedule(decisions=...)`.
     """
     if decision is not None and not options:
-        return frozen(decision)
-    return sch.decide(frozen(sch.pinned.get(name) if decision is None else decision), options, weights)
+        return decision
+    if None in options:
+        raise ScheduleError("None cannot be an option, as it stands for no decision; use 0 or a word")
+    return sch.decide(frozen(sch.pinned.get(name)) if decision is None else decision, options, weights)
 
 
 @primitive("SampleCategorical", attrs="candidates probs", pure=True)
@@ -39,7 +41,7 @@ def sample_categorical(
     if decision is not None:
         integer(decision, "the decision", 0, len(values) - 1)
     wanted = sch.pinned_decision("SampleCategorical") if decision is None else decision
-    sch.record(candidates=values, probs=[float(p) if isinstance(p, float) else p for p in probs])
+    sch.record(candidates=values, probs=tuple(probs))
     return ExprRV(values[sch.decide(wanted, range(len(values)), probs)])
 
 
@@ -53,7 +55,7 @@ def divisors(n: int) -> tuple[int, ...]:
 def sample_perfect_tile(
     sch: State, loop: LoopRV, n: int, max_innermost_factor: int = 16, decision: Sequence[int] | None = None
 ) -> list[ExprRV]:
-    """`n` factors whose product is the loop's extent. A decision that does not fit gives way to the nearest."""
+    """`n` factors whose product is the loop's extent. A decision that does not fit falls to the nearest."""
     extent = sch.loop(loop)[-1].extent
     n, cap = integer(n, "n", 1, 64), integer(max_innermost_factor, "max_innermost_factor", -1)
     if decision is not None and len(decision) != n:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from tilewright.errors import ScheduleError, unknown
-from tilewright.ir.expr import Buffer, Load
+from tilewright.ir.expr import Buffer, Load, Select
 from tilewright.ir.index import Var
 from tilewright.ir.program import Block, Definition, PrimFunc
 from tilewright.schedule.edit import common, fresh_name, redirect, swap_block
@@ -135,8 +135,14 @@ def reindex_cache_read(
         index_map=(index_map := IndexMap.of(index_map, len(axes))),
     )
     load, *others = [load for load in found.definition.loads if load.buffer is source]
-    if others or any(e.lo < 0 or e.hi >= size for e, size in zip(load.at, source.shape)):
-        raise sch.refusal(f"{found.name} must read {source.name} at one place, unconditionally", found)
+    choices = (e for e in found.definition.value.walk() if isinstance(e, Select))
+    lazy = load.operands and any(load in e.then.loads + e.otherwise.loads for e in choices)
+    if others or lazy or any(e.lo < 0 or e.hi >= size for e, size in zip(load.at, source.shape)):
+        raise sch.refusal(
+            f"{found.name} must read {source.name} at one place, unconditionally; use cache_read, then "
+            "transform_layout",
+            found,
+        )
     places = index_map(axes)
     used = tuple(axis for axis in axes if axis in load.vars or any(axis in e.vars for e in places))
     func, staged = _staged(sch, source, storage_scope, tuple(axis.extent for axis in used))
@@ -162,7 +168,7 @@ def reindex_cache_write(
     if any(axis in e.vars for axis in definition.reduce for e in places):
         raise sch.refusal("the place of a result cannot depend on a reduce axis", found)
     copy = cache_write(sch, block, write_buffer_index, storage_scope)
-    sch.record(index_map=index_map)
+    sch.record(index_map=index_map, write_buffer_index=0)
     sch.func = _stored(sch.func, sch.block(block).buffer, layout=injective(definition.spatial, places))
     return copy
 
@@ -183,6 +189,7 @@ def storage_align(
     """Pad the stride of one dimension until it is `offset` modulo `factor`."""
     found = sch.block(block)
     private(sch, _buffer(found, buffer_index, found.writes), found)
+    sch.record(buffer_index=0)
     storage = sch.func.storage_of(found.buffer)
     rank = len(storage.layout.indices if storage.layout else found.buffer.shape)
     axis, factor = integer(axis, "axis", -rank, rank - 1) % rank, integer(factor, "factor", 1, 1 << 16)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import numbers
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -42,11 +41,11 @@ class State:
         self.trace = Trace()
         self.rng = random.Random(seed)
         self.pinned, self.greedy = decisions or {}, greedy
-        self.replaying = False
         # Loops of extent 1 vanish from indices. These came from a reduce loop, which rfactor needs to know.
         self.unit_reduce_loops: set[Var] = set()
         self._handles: set[int] = set()
-        self._running: dict[str, Any] | None = None
+        self._running: dict[str, Any] | None = None  # the arguments that the running primitive records
+        self._before = self._functions
 
     @property
     def func(self) -> PrimFunc:
@@ -61,7 +60,7 @@ class State:
         return replace(self._module, functions=self._functions)
 
     def work_on(self, func_name: str) -> None:
-        if func_name not in self._functions:
+        if func_name not in list(self._functions):
             raise ScheduleError(unknown("function", func_name, self._functions))
         self.function = func_name
 
@@ -87,6 +86,8 @@ class State:
         """What a handle stands for now: a Block (for the root, the function), a Loop or an int."""
         if isinstance(rv, int):
             return int(rv)
+        if not isinstance(rv, BlockRV | LoopRV) or rv.function not in self._functions:
+            raise ScheduleError(f"expected a block, a loop or a number of this schedule, not {rv!r:.60}")
         working, self.function = self.function, rv.function
         try:
             if isinstance(rv, LoopRV):
@@ -129,7 +130,7 @@ class State:
 
     def refusal(self, reason: str, *at: Node | Var) -> ScheduleError:
         """An error that points at loops and blocks of the program as it was before this step."""
-        func = self._running["before"][self.function] if self._running else self.func
+        func = self.func if self._running is None else self._before[self.function]
 
         def listing() -> str:
             from tilewright.ir.script import print_func
@@ -162,52 +163,75 @@ class State:
     def run(self, kind: InstructionKind, arguments: dict[str, Any], replaying: bool = False) -> Any:
         """Apply one instruction and record it. Primitives that it calls in turn are not recorded."""
         if self._running is not None:
-            return kind.call(self, self._with_handles(arguments))
+            return self._nested(kind, self._with_handles(arguments))
         working = self.function
         with self.transaction():
             arguments = self._with_handles(arguments)
-            for rv in handles([arguments.get(name) for name in kind.inputs]):
-                if id(rv) not in self._handles:
-                    raise ScheduleError(f"{kind.method} was given a handle from another schedule")
-                if not isinstance(rv, ExprRV):
-                    self.function = rv.function
-            self._running = final = {**kind.defaults, **arguments, "before": self._functions}
-            self.replaying = replaying
+            self._running = final = {**kind.defaults, **arguments}
+            self._before = self._functions
             try:
+                for rv in handles([arguments.get(name) for name in kind.inputs]):
+                    if id(rv) not in self._handles:
+                        raise ScheduleError("it was given a handle from another schedule")
+                    if not isinstance(rv, ExprRV):
+                        self.function = rv.function
                 result = kind.call(self, arguments)
             except ScheduleError as error:
                 listing = error.listing or self.refusal("").listing
                 raise ScheduleError(f"{kind.method}: {error.reason}", listing) from None
+            except RecursionError:
+                raise ScheduleError(f"{kind.method}: the program would nest too deeply") from None
             except TypeError as error:
                 if not replaying:
                     raise
                 raise ScheduleError(f"{kind.method}: the trace gives it wrong arguments ({error})") from None
             finally:
-                self._running, self.replaying, self.function = None, False, working
+                self._running, self.function = None, working
             inputs = [frozen(final[name]) for name in kind.inputs]
             if kind.spread:
                 inputs[-1:] = inputs[-1]
             attrs = tuple(frozen(final[name]) for name in kind.attrs)
             step = Instruction(kind, tuple(inputs), attrs, tuple(handles(result)))
             self.trace.append(step, final["decision"] if kind.samples else None)
-            if "offer" in final:
-                self.trace.offers[step] = final["offer"]
+            if "_offer" in final:
+                self.trace.offers[step] = final["_offer"]
             self._handles.update(map(id, step.outputs))
+            kind.returns_list |= isinstance(result, list)
+        return result
+
+    def _nested(self, kind: InstructionKind, arguments: dict[str, Any]) -> Any:
+        """A primitive inside another. Only its decision is kept, as the decision of the outer one."""
+        inner: dict[str, Any] = {}
+        outer, self._running = self._running, inner
+        assert outer is not None
+        try:
+            if kind.samples and arguments.get("decision") is None and outer.get("decision", ...) is not None:
+                raise ScheduleError(
+                    f"what {kind.method} draws here would not replay; a primitive may draw once, if it has "
+                    f"a `decision=None` parameter and passes that on"
+                )
+            result = kind.call(self, arguments)
+        finally:
+            self._running = outer
+        outer.update({key: inner[key] for key in ("decision", "_offer") if key in inner})
         return result
 
     def _with_handles(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        """Blocks may be given by name, as in TVM."""
+        """The arguments as plain values. Blocks may be given by name, as in TVM."""
 
         def handle(value: Any) -> Any:
-            if isinstance(value, list | tuple):
-                return [handle(item) for item in value]
+            if isinstance(value, tuple):
+                return tuple(map(handle, value))
             if isinstance(value, str):
                 return self.run(InstructionKind.get("GetSBlock"), {"name": value})
             return value
 
-        if _BLOCK_PARAMETERS.isdisjoint(arguments):
-            return arguments
-        return {key: handle(value) if key in _BLOCK_PARAMETERS else value for key, value in arguments.items()}
+        try:
+            return {
+                k: handle(frozen(v)) if k in _BLOCK_PARAMETERS else frozen(v) for k, v in arguments.items()
+            }
+        except RecursionError:
+            raise ScheduleError("an argument nests too deeply") from None
 
     # Decisions
 
@@ -218,18 +242,20 @@ class State:
     def decide(self, wanted: Any, options: Sequence[Any], weights: Sequence[float] | None) -> Any:
         """The option nearest to `wanted`, or a draw if nothing is wanted. Recorded as the decision."""
         weights = [1.0] * len(options) if weights is None else weights
-        if (
-            not options
-            or len(weights) != len(options)
-            or not (min(weights) >= 0 and 0 < sum(weights) < 1e300)
-        ):
+        try:
+            weighted = len(weights) == len(options) > 0 and min(weights) >= 0 and 0 < sum(weights) < 1e300
+        except (TypeError, OverflowError):
+            weighted = False
+        if not weighted:
             raise ScheduleError("it needs at least one option, and a weight for each, not all of them zero")
         if wanted is None:
             best = options[max(range(len(options)), key=weights.__getitem__)]
             wanted = best if self.greedy else self.rng.choices(options, weights)[0]
-        elif wanted not in options:
+        elif wanted in options:
+            wanted = options[options.index(wanted)]
+        else:
             wanted = min(zip(options, weights), key=lambda pair: (_distance(pair[0], wanted), -pair[1]))[0]
-        self.record(decision=wanted, offer=Choice(wanted, tuple(options), tuple(weights)))
+        self.record(decision=wanted, _offer=Choice(wanted, tuple(options), tuple(weights)))
         return wanted
 
 
@@ -242,7 +268,7 @@ def _distance(a: Any, b: Any) -> float:
 
 
 def integer(value: object, what: str, low: int, high: int = 1 << 62) -> int:
-    if not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
+    if not isinstance(value, int) or not low <= value <= high:
         bound = f"of at least {low}" if high == 1 << 62 else f"from {low} to {high}"
         raise ScheduleError(f"{what} must be a whole number {bound}, not {value!r:.40}")
     return int(value)
@@ -265,8 +291,9 @@ def method(kind: InstructionKind) -> Callable[..., Any]:
     def call(sch: State, /, *args: Any, **kwargs: Any) -> Any:
         if kind.variadic:
             return sch.run(kind, {kind.inputs[-1]: args, **kwargs})
-        if len(args) > len(kind.positional):
-            raise TypeError(f"{kind.method} takes {', '.join(kind.positional) or 'no arguments'}")
-        return sch.run(kind, dict(zip(kind.positional, args), **kwargs))
+        arguments = dict(zip(kind.positional, args), **kwargs)
+        if len(arguments) < len(args) + len(kwargs):
+            raise TypeError(f"{kind.method} takes {', '.join(kind.positional) or 'no arguments'}, once each")
+        return sch.run(kind, arguments)
 
     return call

@@ -5,15 +5,18 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from tilewright.errors import ScheduleError
+import numpy as np
+
+from tilewright.errors import ScheduleError, unknown
 from tilewright.schedule.index_map import IndexMap
 from tilewright.schedule.instruction import RV, BlockRV, ExprRV, Instruction, InstructionKind, LoopRV
 
 if TYPE_CHECKING:
     from tilewright.schedule.state import State
 
+S = TypeVar("S", bound="State")
 MAX_INSTRUCTIONS = 100_000
 MAX_VALUES = 500_000
 MAX_NESTING = 8
@@ -29,8 +32,10 @@ class Choice:
 
 
 def frozen(value: Any) -> Any:
-    """`value` with its lists as tuples."""
-    return tuple(map(frozen, value)) if isinstance(value, list | tuple) else value
+    """`value` with its lists as tuples, and NumPy's numbers as Python's."""
+    if isinstance(value, (list, tuple)):
+        return tuple(map(frozen, value))
+    return frozen(value.tolist()) if isinstance(value, (np.ndarray, np.number, np.bool_)) else value
 
 
 def _mapped(value: Any, leaf: Callable[[Any], Any]) -> Any:
@@ -74,6 +79,7 @@ class Trace:
         if not self.instructions:
             return None
         self.decisions.pop(self.instructions[-1], None)
+        self.offers.pop(self.instructions[-1], None)
         return self.instructions.pop()
 
     def get_decision(self, instruction: Instruction) -> Any:
@@ -100,7 +106,9 @@ class Trace:
         }
 
     def with_choice(self, name: str, value: Any) -> Trace:
-        return self.with_decision(self.samplers()[name], value)
+        if name not in (samplers := self.samplers()):
+            raise ScheduleError(unknown("decision", name, samplers))
+        return self.with_decision(samplers[name], value)
 
     def with_decision(self, instruction: Instruction, decision: Any, remove_postproc: bool = False) -> Trace:
         if not instruction.kind.samples or instruction not in self.instructions:
@@ -136,8 +144,13 @@ class Trace:
     def _only(self, steps: list[Instruction]) -> Trace:
         return Trace(steps, {s: self.decisions[s] for s in steps if s in self.decisions}, self.offers)
 
-    def apply(self, sch: State, remove_postproc: bool = False) -> Any:
-        """Replay on `sch`, and return it. If a step is refused, `sch` is left as it was before the first."""
+    def apply(
+        self, sch: S, remove_postproc: bool = False, decision_provider: Callable[..., Any] | None = None
+    ) -> S:
+        """Replay on `sch`, and return it. If a step is refused, `sch` is left as it was before the first.
+
+        `decision_provider(instruction, inputs, attrs, decision)` gives the decision to use, or None to draw.
+        """
         values: dict[int, RV] = {}
         with sch.transaction():
             for step in self._steps(remove_postproc):
@@ -147,6 +160,9 @@ class Trace:
                 }
                 decision = self.decisions.get(step)
                 if step.kind.samples:
+                    if decision_provider:
+                        inputs = [arguments[name] for name in step.kind.inputs]
+                        decision = frozen(decision_provider(step, inputs, step.attrs, decision))
                     arguments["decision"] = decision
                 sch.run(step.kind, arguments, replaying=True)
                 done = sch.trace.instructions[-1]
@@ -268,7 +284,8 @@ def _read_instruction(n: int, row: Any, known: dict[str, RV]) -> Instruction:
     if getattr(kind.function, "refused", False):
         kind.function(None)
     wanted = len(kind.inputs)
-    if len(attrs) > len(kind.attrs) or (len(inputs) < wanted - 1 if kind.spread else len(inputs) != wanted):
+    fits = len(attrs) <= len(kind.attrs) and all(attr in kind.defaults for attr in kind.attrs[len(attrs) :])
+    if not fits or (len(inputs) < wanted - 1 if kind.spread else len(inputs) != wanted):
         raise ScheduleError(f"instruction {n}: {name} takes inputs {kind.inputs} and attrs {kind.attrs}")
     values = frozen(_mapped(inputs, read_input))
     for output in outputs:
