@@ -99,7 +99,7 @@ class _Lowering:
 
     def value(self, block: Block, value: Expr) -> Expr:
         def flat(e: Expr) -> Expr:
-            if not isinstance(e, Load):
+            if not isinstance(e, Load) or e.buffer not in self.places:  # a fold shows a flat load again
                 return e
             place = self.places[e.buffer]
             return Load(place.flat, (place.address(e.at),))
