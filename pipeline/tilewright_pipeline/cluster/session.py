@@ -85,11 +85,18 @@ def lean_nodes(*, logs: bool) -> Iterator[None]:
     from ray._private import node, ray_constants, utils
 
     skipped = ["start_api_server", "start_monitor"] + ([] if logs else ["start_log_monitor"])
-    no_starts: dict[str, Any] = dict.fromkeys(skipped, lambda *_, **__: None)
+    start_raylet = node.Node.start_raylet
+
+    def without_waiting(self: Any, *args: Any) -> None:
+        """-1 says that a port is unused. A raylet waits for the others, and gives up on a busy machine."""
+        self._ray_params.update(metrics_agent_port=-1, metrics_export_port=-1, dashboard_agent_listen_port=-1)
+        start_raylet(self, *args)
+
+    methods: dict[str, Any] = dict.fromkeys(skipped, lambda *_, **__: None)
     with (
         mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),  # in case Ray was imported earlier
         mock.patch.object(utils, "get_dashboard_dependency_error", ImportError),
-        mock.patch.multiple(node.Node, **no_starts),
+        mock.patch.multiple(node.Node, start_raylet=without_waiting, **methods),
     ):
         yield
 
