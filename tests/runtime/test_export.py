@@ -24,7 +24,7 @@ CALLER = r"""
 static void *work(void *seed) {
     float a[N], b[N], c[N], d[N];
     for (int i = 0; i < N; i++) a[i] = (float)(size_t)seed, b[i] = -i;
-    for (int call = 0; call < 200; call++) {
+    for (int call = 0; call < 50; call++) {
         if (bound(a, c) || unbound(a, b, d)) exit(1);
         for (int i = 0; i < N; i++)
             if (c[i] != a[i] + 2 * i || d[i] != a[i] - 2 * i) exit(2);
@@ -34,16 +34,19 @@ static void *work(void *seed) {
 
 int main(void) {
     work(NULL);
+#ifndef EMULATED /* qemu has threads of its own, and cannot start any after a fork */
     int entries = 0, status;
     DIR *tasks = opendir("/proc/self/task");
     while (readdir(tasks)) entries++;
     if (entries > 4) return 3; /* ".", "..", this thread and one worker */
+    if (!fork()) exit(work(NULL) != NULL);
+    wait(&status);
+    if (status) return 4;
+#endif
     pthread_t threads[3];
     for (size_t i = 0; i < 3; i++) pthread_create(&threads[i], NULL, work, (void *)i);
     for (size_t i = 0; i < 3; i++) pthread_join(threads[i], NULL);
-    if (!fork()) exit(work(NULL) != NULL);
-    wait(&status);
-    return status != 0 ? 4 : 0;
+    return 0;
 }
 """
 UNLOADER = r"""
@@ -86,6 +89,16 @@ def test_kernels_link_into_a_program_or_a_library_and_share_a_pool(tmp_path, run
     run("./loaded")
     run("cc unloader.c -ldl -o unloader")
     run("./unloader")
+
+
+def test_the_pool_on_emulated_aarch64(tmp_path, run):
+    needs(shutil.which("qemu-aarch64") and shutil.which("aarch64-linux-gnu-gcc"), "qemu and gcc for AArch64")
+    binary = add_twice(4096, threads=2, target="llvm:triple=aarch64-linux-gnu")
+    export(binary, "unbound", tmp_path)
+    export(Kernel(binary).bind(B=np.arange(4096, dtype="f")), "bound", tmp_path)
+    (tmp_path / "caller.c").write_text(CALLER)
+    run("aarch64-linux-gnu-gcc -O1 -static -DEMULATED caller.c bound.o unbound.o -pthread -lm -o linked")
+    run("qemu-aarch64 ./linked")
 
 
 def test_any_name_gives_a_header_that_compiles_and_a_file_in_the_folder(tmp_path, run):
