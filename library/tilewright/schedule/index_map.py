@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import functools
 import inspect
+import json
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -22,6 +23,7 @@ _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
     ast.FloorDiv: operator.floordiv,
     ast.Mod: operator.mod,
 }
+_TVM_SIGNS = {"Add": "+", "Sub": "-", "Mul": "*", "FloorDiv": "//", "FloorMod": "%"}
 MAX_TEXT = 1000
 _FORM = "an index map is a lambda from indices to a tuple of them, made with + - and, by constants, * // %"
 
@@ -79,6 +81,32 @@ class IndexMap:
         return _layout(self.text, shape)
 
 
+def from_tvm(text: str) -> str:
+    """The lambda for an IndexMap that TVM saved as a graph of objects."""
+
+    def spelt(n: int) -> str:
+        kind, data = nodes[n]["type"].rpartition(".")[2], nodes[n]["data"]
+        if kind == "Var":
+            return f"i{axes.index(n)}"
+        if kind == "IntImm":
+            return f"{nodes[data['value']]['data']:d}"
+        if kind == "Cast":
+            return spelt(data["value"])
+        result = f"({spelt(data['a'])} {_TVM_SIGNS[kind]} {spelt(data['b'])})"
+        if len(result) > MAX_TEXT:
+            raise ValueError
+        return result
+
+    try:
+        graph = json.loads(text if len(text) <= 100 * MAX_TEXT else "")
+        nodes = graph["nodes"]
+        root = nodes[graph["root_index"]]["data"]
+        axes, indices = (nodes[root[key]]["data"][:64] for key in ("initial_indices", "final_indices"))
+        return f"lambda {', '.join(map(spelt, axes))}: [{', '.join(map(spelt, indices))}]"
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        raise ScheduleError(f"this is no index map of TVM 0.27 that can be read; {_FORM}") from None
+
+
 def _written(axes: Sequence[Var], indices: Sequence[Index]) -> IndexMap:
     body = ", ".join(map(repr, indices)) + "," * (len(indices) == 1)
     return IndexMap(f"lambda {', '.join(axis.name for axis in axes)}: ({body})")
@@ -112,4 +140,6 @@ def injective(axes: tuple[Var, ...], indices: tuple[Index, ...]) -> Layout:
             distinct, visited = points(found, ())
             if len(distinct) != visited:
                 raise ScheduleError(f"the index map {indices} sends two elements to one place")
-    return Layout(axes, indices)
+    own = {axis: Var(f"i{d}", axis.extent) for d, axis in enumerate(axes)}
+    renamed = {axis: new.index for axis, new in own.items()}
+    return Layout(tuple(own.values()), tuple(e.substitute(renamed) for e in indices))

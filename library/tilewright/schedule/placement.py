@@ -63,6 +63,7 @@ def attach(
 ) -> PrimFunc:
     """Add `block` under `path`, computing there what its readers need in one iteration."""
     spans: list[regions.Span] = []
+    idle: list[Index] = []  # the guards that switch off all readers for a whole iteration
     if path:
         readers = func.readers(block.buffer)
         inner = frozenset[Var]().union(*(inner_vars(func.paths[r.name], len(path)) for r in readers))
@@ -70,9 +71,10 @@ def attach(
             inner |= {l.var for l in path if l.thread and not l.thread.startswith("blockIdx")}
         reads = [load.at for reader in readers for load in reader.loads if load.buffer is block.buffer]
         spans = regions.box(reads, inner, block.buffer.shape)
+        idle = [g for g in readers[0].guards if not g.vars & inner and all(g in r.guards for r in readers)]
     new, loops = _bound(block, dict(zip(block.definition.spatial, spans)), unit_loops)
     repeats = frozenset(loop.var for loop in path if loop.extent > 1) - regions.apart(spans)
-    func = _insert(func, path, replace(new, repeats=repeats), loops, index)
+    func = _insert(func, path, replace(new, guards=live([*new.guards, *idle]), repeats=repeats), loops, index)
     check_order(sch, func, block.name)
     # The margin of a tile may be made from unwritten values, which must not serve as indices.
     lookups = [

@@ -42,6 +42,18 @@ def _buffer(block: Block, which: object, buffers: Sequence[Buffer]) -> Buffer:
     raise ScheduleError(f"{block.name} has no buffer {which!r:.40} here; it has {known}")
 
 
+def _reads(block: Block) -> tuple[Buffer, ...]:
+    """As in TVM, a reduction without a start value of its own counts its result as the first."""
+    return (block.buffer, *block.reads) if block.definition.reducer and not block.initialises else block.reads
+
+
+def _source(sch: State, block: Block, which: object) -> Buffer:
+    if (source := _buffer(block, which, _reads(block))) is block.buffer:
+        raise sch.refusal(f"buffer 0 is the running result of {block.name}; stage it with cache_write", block)
+    sch.record(read_buffer_index=_reads(block).index(source))
+    return source
+
+
 def _staged(
     sch: State, of: Buffer, scope: str, shape: tuple[int, ...] | None = None
 ) -> tuple[PrimFunc, Buffer]:
@@ -90,8 +102,7 @@ def cache_read(
 ) -> BlockRV:
     """Copy one of a block's inputs, for `consumer_blocks` or else for all its readers. Returns the copy."""
     found = sch.block(block)
-    source = _buffer(found, read_buffer_index, found.reads)
-    sch.record(read_buffer_index=found.reads.index(source))
+    source = _source(sch, found, read_buffer_index)
     readers = _chosen_readers(sch, source, consumer_blocks) or sch.func.readers(source)
     func, staged = _staged(sch, source, storage_scope)
     func = redirect(func, readers, source, lambda load: Load(staged, load.at))
@@ -129,11 +140,8 @@ def reindex_cache_read(
 ) -> BlockRV:
     """Copy an input into a buffer that is laid out by `index_map`, a function of the block's axes."""
     found = sch.block(block)
-    source, axes = _buffer(found, read_buffer_index, found.reads), found.definition.axes
-    sch.record(
-        read_buffer_index=found.reads.index(source),
-        index_map=(index_map := IndexMap.of(index_map, len(axes))),
-    )
+    source, axes = _source(sch, found, read_buffer_index), found.definition.axes
+    sch.record(index_map=(index_map := IndexMap.of(index_map, len(axes))))
     load, *others = [load for load in found.definition.loads if load.buffer is source]
     choices = (e for e in found.definition.value.walk() if isinstance(e, Select))
     lazy = load.operands and any(load in e.then.loads + e.otherwise.loads for e in choices)
@@ -214,14 +222,14 @@ def transform_layout(
     found = sch.block(block)
     match buffer:
         case ("read" | "write" as side, which):
-            chosen = _buffer(found, which, found.reads if side == "read" else found.writes)
+            chosen = _buffer(found, which, _reads(found) if side == "read" else found.writes)
         case _:
             chosen = _buffer(found, buffer, (*found.reads, *found.writes))
     private(sch, chosen, found)
     old = sch.func.storage_of(chosen).layout
     shape = tuple(e.hi + 1 for e in old.indices) if old else chosen.shape
     index_map = IndexMap.of(index_map, len(shape))
-    side = ("write", 0) if chosen is found.buffer else ("read", found.reads.index(chosen))
+    side = ("write", 0) if chosen is found.buffer else ("read", _reads(found).index(chosen))
     sch.record(index_map=index_map, buffer=side, pad_value=None)
     layout = index_map.layout(shape)
     layout = replace(old, indices=layout(old.indices)) if old else layout

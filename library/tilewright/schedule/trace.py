@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from tilewright.errors import ScheduleError, unknown
-from tilewright.schedule.index_map import IndexMap
+from tilewright.schedule.index_map import IndexMap, from_tvm
 from tilewright.schedule.instruction import RV, BlockRV, ExprRV, Instruction, InstructionKind, LoopRV
 
 if TYPE_CHECKING:
@@ -271,7 +271,7 @@ def _read_instruction(n: int, row: Any, known: dict[str, RV]) -> Instruction:
         if value == "None":
             return None
         if value.startswith("{"):
-            raise ScheduleError(f"instruction {n} holds a TVM object; write its index map as a lambda's text")
+            return from_tvm(value)
         if value not in known:
             raise ScheduleError(f"instruction {n} uses {value!r:.40}, which no earlier instruction defines")
         return known[value]
@@ -283,6 +283,8 @@ def _read_instruction(n: int, row: Any, known: dict[str, RV]) -> Instruction:
             raise ScheduleError(f"instruction {n} is not [kind, inputs, attrs, outputs]: {row!r:.80}")
     if getattr(kind.function, "refused", False):
         kind.function(None)
+    if name == "TransformLayout" and len(attrs) == 4:  # TVM gives the buffer as a position and a side
+        attrs = [["write" if attrs[1] else "read", attrs[0]], None, attrs[3]]
     wanted = len(kind.inputs)
     fits = len(attrs) <= len(kind.attrs) and all(attr in kind.defaults for attr in kind.attrs[len(attrs) :])
     if not fits or (len(inputs) < wanted - 1 if kind.spread else len(inputs) != wanted):
