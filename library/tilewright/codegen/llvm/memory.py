@@ -84,6 +84,10 @@ def store(b: Builder, buffer: Buffer, pointer: Value, value: Value, mask: Mask) 
     lanes = value.lanes
     if pointer.lanes == 1 and mask.is_full(lanes):
         b.effect(f"store {value}, {pointer}, align {dtypes.itemsize(buffer.dtype)}", buffer)
+    elif pointer.lanes == 1 and not mask.dynamic and (on := mask.bits & (1 << lanes) - 1).bit_count() == 1:
+        # LLVM would make this a scalar store too, but of the type before a truncation, which is too wide.
+        one = b.make(f"extractelement {value}, i32 {on.bit_length() - 1}", value.scalar, 1, value.depth)
+        store(b, buffer, b.offset(pointer, value.scalar, on.bit_length() - 1), one, ALL)
     else:
         kind = "scatter" if pointer.lanes > 1 else "store"
         name = f"llvm.masked.{kind}.{suffix(value.scalar, lanes)}.{suffix('ptr', pointer.lanes)}"
@@ -91,6 +95,17 @@ def store(b: Builder, buffer: Buffer, pointer: Value, value: Value, mask: Mask) 
             b.call_text(name, "void", [value, pointer, b.splat(as_value(b, mask, lanes), lanes)]), buffer
         )
     b.remember(_key(b, buffer, pointer, lanes, mask), value, b.depth)
+
+
+def store_interleaved(b: Builder, buffer: Buffer, pointer: Value, parts: Sequence[Value], masks: Sequence[int]) -> None:
+    """Store lane 0 of every part, then lane 1 of every part, and so on. Each part has its own lanes on."""
+    lanes, count = parts[0].lanes, len(parts)
+    pairs = [b.shuffle(parts[n], parts[min(n + 1, count - 1)], range(2 * lanes)) for n in range(0, count, 2)]
+    for start in range(0, count * lanes, lanes):
+        cells = [divmod(place, count) for place in range(start, start + lanes)]
+        if bits := sum((masks[part] >> lane & 1) << n for n, (lane, part) in enumerate(cells)):
+            mixed = b.shuffle(pairs[0], pairs[-1], [part * lanes + lane for lane, part in cells])
+            store(b, buffer, b.offset(pointer, mixed.scalar, start), mixed, Mask(bits))
 
 
 @functools.cache
@@ -123,4 +138,7 @@ def transpose(b: Builder, rows: Sequence[Value], itemsize: int) -> list[Value]:
     stages, places = _network(len(rows), min(len(rows), _BYTE_LANES // itemsize))
     for stage in stages:
         rows = [b.shuffle(rows[a], rows[c], order) for a, c, order in stage]
+        if rows[0].scalar in ("float", "double") and b.cpu.arch == "x86_64":
+            # LLVM would search all the stages together for better shuffles, slowly, and find none.
+            rows = [b.intrinsic("arithmetic.fence", row) for row in rows]
     return [rows[place] for place in places]
