@@ -10,7 +10,16 @@ from tilewright.ir.expr import Cast, Const, Expr, Load, cast
 from tilewright.ir.index import ZERO, Index, Lookup, Var
 from tilewright.ir.program import Block, Path, PrimFunc, wrap
 from tilewright.schedule import regions
-from tilewright.schedule.edit import child_index, inner_vars, live, redirect, splice, swap_block, with_loads
+from tilewright.schedule.edit import (
+    child_index,
+    inner_vars,
+    live,
+    rebound,
+    redirect,
+    splice,
+    swap_block,
+    with_loads,
+)
 from tilewright.schedule.instruction import BlockRV, LoopRV
 from tilewright.schedule.legality import (
     check_indices,
@@ -115,6 +124,8 @@ def _on_tile(
     check_trusted(sch, func, producer)
     writers = func.writers(producer.buffer)
     tile = regions.tile(producer, inner_vars(func.paths[producer.name], len(path)))
+    if tile is None and len(writers) == 1 and (mirrored := _mirrored(func, block, producer, len(path))):
+        return mirrored
     decomposed = len(writers) == 2 and not writers[0].definition.reducer and producer.definition.reducer
     if tile is None or not (len(writers) == 1 or decomposed):
         raise refusal(f"one step of {path[-1].var} does not write an exact box of {producer.buffer.name}")
@@ -139,6 +150,33 @@ def _on_tile(
         raise refusal(f"the first tile of {producer.buffer.name} may hold no term of {block.name}")
     new, loops = _bound(block, spans, unit_loops, positions)
     return replace(new, guards=live(new.guards + tile.guards), repeats=producer.repeats & outer), loops
+
+
+def _in_step(block: Block, producer: Block) -> Block | None:
+    """`block` at the producer's element, if it maps elements one to one by its own axes."""
+    loads = [load for load in block.definition.loads if load.buffer is producer.buffer]
+    bound: dict[Var | None, Index] = {e.var: at for e, at in zip(loads[0].at, producer.at) if e.terms}
+    axes, shape = block.definition.axes, producer.buffer.shape
+    one_to_one = len(bound) == sum(size > 1 for size in shape) == sum(axis.extent > 1 for axis in axes)
+    fits = all(e.hi < size for e, size in zip(loads[0].at, shape))
+    if block.definition.reducer or len(loads) > 1 or None in bound or not (one_to_one and fits):
+        return None
+    bindings = tuple(bound.get(axis, ZERO) for axis in axes)
+    guards = live([*producer.guards, *(axis.extent - 1 - e for axis, e in zip(axes, bindings))])
+    return replace(block, bindings=bindings, guards=guards, repeats=producer.repeats)
+
+
+def _mirrored(func: PrimFunc, block: Block, producer: Block, depth: int) -> tuple[Block, list[Var]] | None:
+    """Where a tile is no box, an elementwise block can still follow it, in copies of the producer's loops."""
+    inner = [loop.var for loop in func.paths[producer.name][depth:]]
+    new = _in_step(block, producer)
+    if new is None or producer.reduce_loops & producer.spatial_loops or producer.repeats.intersection(inner):
+        return None
+    loops = {var: Var(f"ax{n}", var.extent) for n, var in enumerate(inner) if var in producer.spatial_loops}
+    values = {var: loops[var].index if var in loops else ZERO for var in inner}
+    terms = [g for g in new.guards if g.vars & producer.reduce_loops and not g.vars & producer.spatial_loops]
+    new = replace(new, guards=tuple(guard for guard in new.guards if guard not in terms))
+    return rebound(new, values, ()), list(loops.values())
 
 
 def _lifted(sch: State, block: Block, loop: LoopRV) -> tuple[PrimFunc, Path]:
@@ -230,26 +268,19 @@ def reverse_compute_inline(sch: State, block: BlockRV | str) -> None:
     producer = producers[-1]
     _inlinable(sch, producer)
     check_trusted(sch, func, producer)
-    loads = [load for load in found.definition.loads if load.buffer is producer.buffer]
-    bound: dict[Var | None, Index] = {e.var: at for e, at in zip(loads[0].at, producer.at) if e.terms}
-    axes = found.definition.axes
-    one_to_one = (
-        len(bound) == sum(size > 1 for size in producer.buffer.shape) == sum(a.extent > 1 for a in axes)
-    )
-    fits = all(e.hi < size for e, size in zip(loads[0].at, producer.buffer.shape))
-    if len(func.readers(producer.buffer)) > 1 or len(loads) > 1 or None in bound or not (one_to_one and fits):
+    moved = _in_step(found, producer)
+    if moved is None or len(func.readers(producer.buffer)) > 1:
         raise sch.refusal(
             f"{found.name} must be the only reader of {producer.buffer.name}, and read each element at most "
             f"once, by its own axes; use compute_inline on {producer.name} instead",
             producer,
             found,
         )
-    bindings = tuple(bound.get(axis, ZERO) for axis in axes)
     fused = replace(
         producer,
         definition=with_loads(found.definition, producer.buffer, lambda load: _value_at(producer, load)),
-        bindings=bindings,
-        guards=live([*producer.guards, *(axis.extent - 1 - e for axis, e in zip(axes, bindings))]),
+        bindings=moved.bindings,
+        guards=moved.guards,
     )
     check_value(fused)
     probe = swap_block(

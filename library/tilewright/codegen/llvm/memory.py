@@ -97,7 +97,9 @@ def store(b: Builder, buffer: Buffer, pointer: Value, value: Value, mask: Mask) 
     b.remember(_key(b, buffer, pointer, lanes, mask), value, b.depth)
 
 
-def store_interleaved(b: Builder, buffer: Buffer, pointer: Value, parts: Sequence[Value], masks: Sequence[int]) -> None:
+def store_interleaved(
+    b: Builder, buffer: Buffer, pointer: Value, parts: Sequence[Value], masks: Sequence[int]
+) -> None:
     """Store lane 0 of every part, then lane 1 of every part, and so on. Each part has its own lanes on."""
     lanes, count = parts[0].lanes, len(parts)
     pairs = [b.shuffle(parts[n], parts[min(n + 1, count - 1)], range(2 * lanes)) for n in range(0, count, 2)]

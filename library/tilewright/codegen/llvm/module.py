@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from tilewright.codegen.llvm.builder import Builder, Value, constant
+from tilewright.codegen.llvm.dots import with_unsigned_operands
 from tilewright.codegen.llvm.statements import Statements
 from tilewright.codegen.llvm.values import Values
 from tilewright.errors import BuildError
@@ -99,7 +100,7 @@ class _Body:
         emit = self.start()
         emit.b.effect("%status = alloca i32")
         emit.b.effect("store i32 0, ptr %status")
-        emit.body(specialise(body))
+        emit.body(specialise(with_unsigned_operands(body, module.cpu)))
         emit.b.effect("%result = load i32, ptr %status")
         emit.b.effect("ret i32 %result")
         linkage = "" if function.symbol == SYMBOL else "internal "

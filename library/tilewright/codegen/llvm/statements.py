@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import partial, reduce
 
 from tilewright.codegen.llvm import arithmetic, dots, memory
-from tilewright.codegen.llvm.builder import Value
+from tilewright.codegen.llvm.builder import Value, constant
 from tilewright.codegen.llvm.memory import ALL, Mask
 from tilewright.codegen.llvm.values import Values
 from tilewright.errors import BuildError
@@ -16,6 +17,7 @@ from tilewright.ir.index import Index, const
 from tilewright.lower.flat import Allocate, For, Invoke, Statement, Store, Switch
 
 MAX_INSTRUCTIONS = 400_000
+MAX_INTERLEAVED = 4
 
 
 class Statements:
@@ -49,7 +51,7 @@ class Statements:
             self.body(loop.body)
             v.lane, v.lanes = None, 1
         elif loop.kind == "unroll":
-            if loop.intrinsic and dots.emit(v, loop):
+            if (loop.intrinsic and dots.emit(v, loop)) or self.interleaved(loop):
                 return
             v.unrolled.append(var)
             self.unrolled(loop, range(var.extent))
@@ -62,6 +64,33 @@ class Statements:
                 self.serial(loop, start, stop)
             else:
                 self.unrolled(loop, range(int(start.known), int(stop.known)))
+
+    def interleaved(self, loop: For) -> bool:
+        """A few strided vector stores that fill each other's gaps, as whole vectors. False if they are not."""
+        b, v, step, count = self.b, self.v, loop.var, loop.var.extent
+        match loop.body:
+            case (For(lane, "vectorized", (Store(buffer, at, value, guards, None),)),) if (
+                count <= MAX_INTERLEAVED
+            ):
+                if buffer in v.registers or (at.coefficient(step), at.coefficient(lane)) != (1, count):
+                    return False
+            case _:
+                return False
+        v.lane, v.lanes, parts = lane, 1 << (lane.extent - 1).bit_length(), []
+        masks: list[int] = []
+        for v.known[step] in range(count):
+            tests = [(1 << lane.extent) - 1, *map(v.fixed, guards)]
+            masks += [] if None in tests else [reduce(operator.and_, tests)]
+        for v.known[step], bits in enumerate(masks if len(masks) == count else ()):
+            v.memo, v.tests, v.mask = {}, None, Mask(bits)
+            part = arithmetic.to_memory(b, v.value(value), buffer.dtype) if bits else None
+            parts.append(b.splat(part or constant(0, arithmetic.stored_as(buffer.dtype)), v.lanes))
+        if parts and any(masks):
+            v.known[step], v.mask = 0, Mask(reduce(operator.or_, masks))
+            memory.store_interleaved(b, buffer, v.pointer(buffer, v.resolve(at)), parts, masks)
+        del v.known[step]
+        v.lane, v.lanes = None, 1
+        return bool(parts)
 
     def unrolled(self, loop: For, steps: range) -> None:
         for step in steps:

@@ -33,6 +33,7 @@ class Reduction(NamedTuple):
     operations: int
     lanes: int
     cpu: Cpu
+    dotted: bool  # each lane sums a few terms at a time, so the lanes must be spatial
 
     def footprint(self, n: int) -> int:
         """Bytes of access `n`. Windows that slide over the same elements count once."""
@@ -65,7 +66,8 @@ class Tile(NamedTuple):
 def tiles(r: Reduction) -> Table:
     costs: dict[tuple[int, ...], float] = {}
     spatial = [n for n, axis in enumerate(r.axes) if not axis.reduces]
-    for v, vector in enumerate(r.axes):
+    for v in spatial if r.dotted else range(len(r.axes)):
+        vector = r.axes[v]
         others = sorted((n for n in spatial if n != v), key=lambda n: (-r.axes[n].strides[:-1].count(0), -n))
         counts = ceil_div(vector.extent, r.lanes)
         for row in others[:3] or [NONE]:

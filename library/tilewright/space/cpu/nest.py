@@ -38,7 +38,8 @@ class Nest:
     def __post_init__(self) -> None:
         path, own = self.sch.func.paths[self.handle.name], stages.own_loops(self.sch.func, self.handle.name)
         self.hosts = path[: len(path) - len(own)]
-        handles = self.sch.get_loops(self.handle)[len(self.hosts) :]
+        handles = self.sch.get_loops(self.handle)
+        self.host_handles, handles = handles[: len(self.hosts)], handles[len(self.hosts) :]
         self.units = [rv for rv, loop in zip(handles, own) if loop.extent == 1]
         self.loops = [rv for rv, loop in zip(handles, own) if loop.extent > 1]
         self.lanes = lanes_for([self.block], self.cpu.vector_bytes)
@@ -156,5 +157,7 @@ def share(sch: Schedule, cpu: Cpu, loops: Sequence[LoopRV], whole: bool = False)
             loop = sch.split(loop, [enough, None])[0]
         taken.append(loop)
         tasks *= extent_of(loop)
+        if len(sch.get(loop).body) > 1:
+            break
     if tasks > 1:
         sch.parallel(sch.fuse(*taken) if len(taken) > 1 else taken[0])

@@ -10,15 +10,18 @@ batch, column strips and sweep chunks     the tasks; packing and padding go here
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from contextlib import suppress
+from typing import Any
 
+from tilewright.codegen.llvm import dots
 from tilewright.errors import ScheduleError
 from tilewright.ir import dtypes
-from tilewright.ir.expr import Load
-from tilewright.ir.index import Index, Var, flatten
+from tilewright.ir.index import flatten
 from tilewright.schedule import BlockRV, LoopRV
+from tilewright.schedule.intrinsics import INTRINSICS, same_form
 from tilewright.space import stages
-from tilewright.space.cpu import estimates
+from tilewright.space.cpu import estimates, operands
 from tilewright.space.cpu.estimates import Reduction, Tile
 from tilewright.space.cpu.maps import NONE
 from tilewright.space.cpu.nest import Nest, ceil_div, extent_of, var_of
@@ -40,6 +43,8 @@ class Tiling:
         self.epilogue = stages.epilogue(func, nest.block)
         nest.split_periods()
         self._merge()
+        self.dotted = self._dot_product()
+        self.dot = var_of(self.dotted[0]) if self.dotted else None
         if not nest.loops:
             return
         loads = nest.block.loads
@@ -48,7 +53,15 @@ class Tiling:
             dtypes.itemsize(buffer.dtype) for buffer in (*(load.buffer for load in loads), definition.buffer)
         ]
         cost = max(1, stages.operations(definition.value) - stages.has_borders(definition))
-        self.shape = Reduction(nest.axes, tuple(sizes), tuple(packable), cost, nest.lanes, nest.cpu)
+        self.shape = Reduction(
+            nest.axes,
+            tuple(sizes),
+            tuple(packable),
+            1 if self.dot else cost,
+            nest.lanes,
+            nest.cpu,
+            bool(self.dot),
+        )
         row, compute = estimates.tiles(self.shape).draw(self.sch, label, Tile._fields)
         self.tile = Tile(*row)
         self.roles = estimates.roles(self.shape, self.tile)
@@ -56,12 +69,13 @@ class Tiling:
         (self.width, self.chunks, self.passes), _ = blockings.draw(
             self.sch, label, ("strip", "chunks", "passes")
         )
-        self.loads, self.at, self.vars = loads, nest.block.at, [var_of(loop) for loop in nest.loops]
+        self.at, self.vars = nest.block.at, [var_of(loop) for loop in nest.loops]
         self._arrange()
-        self._feed()
+        self.place = (nest.host_handles + self.tasks + self.outer_passes or [None])[-1]
+        self.helpers += filter(None, [operands.feed(self, n, load) for n, load in enumerate(loads)])
         self._finish()
 
-    def decide(self, name: str, weights: dict[object, float]) -> object:
+    def decide(self, name: str, weights: Mapping[Any, float]) -> Any:
         offered = {option: weight for option, weight in weights.items() if weight}
         return decide(self.sch, f"{self.label}.{name}", tuple(offered), tuple(offered.values()))
 
@@ -72,6 +86,27 @@ class Tiling:
             runs += spatial
         self.before_merging = nest.block.at
         nest.merge(runs)
+
+    def _dot_product(self) -> tuple[LoopRV, str] | None:
+        """Set aside the few consecutive terms that one of this CPU's instructions can sum, with its name."""
+        nest, definition = self.nest, self.nest.block.definition
+        if not self.heavy or definition.reducer != "add" or all(axis.reduces for axis in nest.axes):
+            return None
+        for name, intrinsic in INTRINSICS.items():
+            meaning, depth = intrinsic.meaning, intrinsic.meaning.axes[-1].extent
+            types = [load.dtype for load in meaning.loads]
+            if (
+                meaning.spatial
+                or not same_form(definition.value, meaning.value)
+                or not dots.available(nest.cpu, *types)
+            ):
+                continue
+            for n, axis in reversed(list(enumerate(nest.axes))):
+                if axis.reduces and 1 in axis.strides and axis.extent >= 2 * depth:
+                    nest.loops[n], terms = self.sch.split(nest.loops[n], [None, depth])
+                    nest.measure()
+                    return terms, name
+        return None
 
     def _arrange(self) -> None:
         nest, sch, tile, roles = self.nest, self.sch, self.tile, self.roles
@@ -87,7 +122,6 @@ class Tiling:
         counts = [math.prod(map(extent_of, outer[n])) for n in roles.sweep]
         parts = [divide(n, size) for n, size in zip(roles.sweep, estimates.cut(counts, self.chunks))]
         chunks, sweep = ([loop for part in parts for loop in part[side]] for side in (0, 1))
-        self.swept = math.prod(map(extent_of, sweep))
         self.pieces = math.prod(map(extent_of, chunks))
         self.strips = math.prod(map(extent_of, strips))
         self.outer_passes: list[LoopRV] = []
@@ -101,9 +135,10 @@ class Tiling:
         self.tasks += chunks + strips if chunks and strips and self._sweep_first() else strips + chunks
         self.middle = sweep + strip
         copies = [loop for n, loops in within.items() if n != tile.vector for loop in loops]
-        nest.arrange(
-            *self.tasks, *self.outer_passes, *self.middle, *serial, *unrolled, *copies, *within[tile.vector]
-        )
+        innermost = [*copies, *within[tile.vector], *(self.dotted or ())[:1]]
+        nest.arrange(*self.tasks, *self.outer_passes, *self.middle, *serial, *unrolled, *innermost)
+        if self.dotted:
+            sch.tensorize(*self.dotted)
         for loop in unrolled + copies:
             sch.unroll(loop)
         for loop in within[tile.vector]:
@@ -128,117 +163,13 @@ class Tiling:
             if (steps := steps * extent_of(loop)) * updates > MAX_UNROLLED_UPDATES:
                 break
             options[steps] = 1 + len(options) / 4
-        wanted = self.decide("unroll", dict(options.items()))
-        assert isinstance(wanted, int)
+        wanted = self.decide("unroll", options)
         serial, unrolled = list(loops), list[LoopRV]()
         while wanted > 1:
             last = serial.pop()
             stays, goes = self.nest.split(last, wanted)
             serial, unrolled, wanted = serial + stays, goes + unrolled, wanted // extent_of(goes[0])
         return serial, unrolled
-
-    def _feed(self) -> None:
-        """Pack the operands that are worth it, and bring padding and other feeders into the tasks."""
-        sch, tile, axes = self.sch, self.tile, self.shape.axes
-        place = (self.tasks + self.outer_passes)[-1:]
-        for n, load in enumerate(self.loads):
-            func = sch.func
-            source = next(iter(func.writers(load.buffer)), None)
-            feeds = (
-                source is not None and not source.definition.reducer and len(func.readers(load.buffer)) == 1
-            )
-            feeds = (
-                feeds
-                and source is not None
-                and stages.untouched(func, source.name)
-                and load.buffer not in func.params
-            )
-            constant = load.buffer.constant or (source is not None and stages.is_constant(func, source))
-            again = (
-                (self.pieces if axes[self.roles.column].strides[n] != 0 else self.strips)
-                if self.roles.column != NONE
-                else 1
-            )
-            local = (
-                0.0
-                if constant or not place or self._merged_in(load)
-                else 2
-                if again == 1
-                else 0.7 / math.sqrt(again)
-            )
-            axis, need = self._packing(n, load, constant)
-            if (
-                axis is not None
-                and (where := self.decide(f"pack{n}", {"no": 1 / need, "whole": 0.9, "task": local})) != "no"
-            ):
-                stage = (
-                    sch.get_block(source.name)
-                    if feeds and source
-                    else sch.cache_read(self.nest.handle, load.buffer.name, "global", [self.nest.handle])
-                )
-                self._lay_out(stage, load, self.vars[axis], tile.sizes(self.nest.lanes)[axis])
-            elif feeds and source and local:
-                stage, where = (
-                    sch.get_block(source.name),
-                    self.decide(f"feed{n}", {"whole": 1, "task": local}),
-                )
-            else:
-                continue
-            if where == "task":
-                sch.compute_at(stage, place[0], preserve_unit_loops=True)
-            self.helpers.append(stage)
-
-    def _merged_in(self, load: Load) -> bool:
-        """Whether a merged loop moves this load, so that a task's share of it is no box."""
-        return bool(self.nest.merged) and any(not isinstance(a, Var) for e in load.at for a, _ in e.terms)
-
-    def _packing(self, n: int, load: Load, constant: bool) -> tuple[int | None, float]:
-        """The axis whose tile should lie side by side in a copy of this operand, and the odds that it pays."""
-        shape, tile = self.shape, self.tile
-        vector, deepest = shape.axes[tile.vector], self.roles.deepest
-        if not shape.packable[n] or vector.reduces or deepest == NONE:
-            return None, 0
-        axis = tile.vector if vector.strides[n] != 0 else tile.row
-        if axis == NONE or sum(e.coefficient(self.vars[axis]) != 0 for e in load.at) != 1:
-            return None, 0
-        if not any(e.coefficient(self.vars[axis]) == 1 for e in load.at):
-            return None, 0
-        step = (
-            min((abs(a.strides[n] or 0) for a in shape.axes if a.reduces and a.strides[n]), default=0)
-            * shape.sizes[n]
-        )
-        reuse = math.prod(
-            ceil_div(a.extent, tile.sizes(shape.lanes).get(m, 1))
-            for m, a in enumerate(shape.axes)
-            if a.strides[n] == 0
-        )
-        if axis == tile.row:
-            return (axis, 0.5) if step >= 256 and reuse > 3 and self.heavy else (None, 0)
-        if vector.strides[n] != 1:
-            return axis, 50 if self.heavy or constant else 0.6
-        width = min(vector.extent, tile.vectors * shape.lanes) * shape.sizes[n]
-        if constant and step > width:
-            return axis, 20
-        if reuse < 3 or not self.heavy:
-            return None, 0
-        return axis, (0.7 if step <= width else 5 if reuse >= 10 else 1) * (2 if step % 1024 == 0 else 1)
-
-    def _lay_out(self, stage: BlockRV, load: Load, var: Var, size: int) -> None:
-        """Keep each tile along `var` innermost, and the tiles one after another where they line up."""
-        d = next(d for d, e in enumerate(load.at) if e.coefficient(var))
-        rest = load.at[d] - var.index
-        panels = size < load.buffer.shape[d] and all(
-            c % size == 0 for c in (rest.const, *(c for _, c in rest.terms))
-        )
-        reducing = {v for v, axis in zip(self.vars, self.shape.axes) if axis.reduces}
-        inner = [m for m, e in enumerate(load.at) if m != d and e.vars & reducing]
-        outer = [m for m in range(len(load.at)) if m != d and m not in inner]
-
-        def place(*at: Index) -> tuple[Index, ...]:
-            tiles, within = ([at[d] // size], at[d] % size) if panels else ([], at[d])
-            return *(at[m] for m in outer), *tiles, *(at[m] for m in inner), within
-
-        self.sch.transform_layout(stage, ("write", 0), place)
 
     def _finish(self) -> None:
         """Run the epilogue on each finished tile. A result that the lanes would scatter goes through a copy."""

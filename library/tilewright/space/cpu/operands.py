@@ -1,0 +1,97 @@
+"""A tiled reduction's operands: packed where that pays, and with their padding brought into the tasks."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from tilewright.ir.expr import Load
+from tilewright.ir.index import Index, Var
+from tilewright.schedule import BlockRV
+from tilewright.space import stages
+from tilewright.space.cpu.maps import NONE
+from tilewright.space.cpu.nest import ceil_div
+
+if TYPE_CHECKING:
+    from tilewright.space.cpu.reductions import Tiling
+
+
+def feed(t: Tiling, n: int, load: Load) -> BlockRV | None:
+    """Decide how load `n` is supplied. Returns the block that now does so, if one was made or placed."""
+    sch, func = t.sch, t.sch.func
+    source = next(iter(func.writers(load.buffer)), None)
+    constant = load.buffer.constant or (source is not None and stages.is_constant(func, source))
+    stage = None
+    if source and not source.definition.reducer and load.buffer not in func.params:
+        mine = len(func.readers(load.buffer)) == 1 and stages.untouched(func, source.name)
+        stage = sch.get_block(source.name) if mine and t.shape.packable[n] else None
+    # Under a merged loop, a task's share of the operand is no box.
+    boxed = not t.nest.merged or all(isinstance(atom, Var) for e in load.at for atom, _ in e.terms)
+    column = t.roles.column
+    copies = 1 if column == NONE else t.pieces if t.shape.axes[column].strides[n] != 0 else t.strips
+    local = 2 if copies == 1 else 0.7 / math.sqrt(copies)
+    local *= t.place is not None and boxed and not constant
+    axis, odds = _packing(t, n, load, constant)
+    where = t.decide(f"pack{n}", {"no": 1 / odds, "whole": 0.9, "task": local}) if odds else "no"
+    if where != "no":
+        stage = stage or sch.cache_read(t.nest.handle, load.buffer.name, "global", [t.nest.handle])
+        _lay_out(t, stage, load, axis)
+    elif stage and local:
+        where = t.decide(f"feed{n}", {"whole": 1, "task": local})
+    else:
+        return None
+    if where == "task" and t.place:
+        sch.compute_at(stage, t.place, preserve_unit_loops=True)
+    return stage
+
+
+def _packing(t: Tiling, n: int, load: Load, constant: bool) -> tuple[int, float]:
+    """The axis whose tile should lie side by side in a copy of this operand, and the odds that it pays."""
+    shape, tile = t.shape, t.tile
+    vector, sizes = shape.axes[tile.vector], tile.sizes(shape.lanes)
+    axis = tile.vector if vector.strides[n] != 0 else tile.row
+    if not shape.packable[n] or vector.reduces or NONE in (axis, t.roles.deepest):
+        return NONE, 0
+    if [c for e in load.at if (c := e.coefficient(t.vars[axis])) != 0] != [1]:
+        return NONE, 0
+    step = shape.sizes[n] * min(
+        (abs(a.strides[n] or 0) for a in shape.axes if a.reduces and a.strides[n]), default=0
+    )
+    reuse = math.prod(
+        ceil_div(a.extent, sizes.get(m, 1)) for m, a in enumerate(shape.axes) if a.strides[n] == 0
+    )
+    if axis == tile.row:
+        return axis, 0.5 * (step >= 256 and reuse > 3 and t.heavy and not t.dot)
+    if t.dot:
+        return axis, math.inf
+    if vector.strides[n] != 1:
+        return axis, 50 if t.heavy or constant or reuse > 2 else 0.6
+    width = min(vector.extent, sizes[axis]) * shape.sizes[n]
+    if constant and step > width:
+        return axis, 20
+    if reuse < 3 or not t.heavy:
+        return NONE, 0
+    # Rows a power of two apart fall into few cache sets, and a caller's rows need not be aligned.
+    return axis, (1 if step <= width or reuse < 10 else 5) * (2 if step % 1024 == 0 else 1)
+
+
+def _lay_out(t: Tiling, stage: BlockRV, load: Load, axis: int) -> None:
+    """Keep each tile along `axis` innermost, and the tiles one after another where they line up."""
+    var, size = t.vars[axis], t.tile.sizes(t.shape.lanes)[axis]
+    d = next(d for d, e in enumerate(load.at) if e.coefficient(var))
+    rest = load.at[d] - var.index
+    panels = size < load.buffer.shape[d] and all(
+        c % size == 0 for c in (rest.const, *dict(rest.terms).values())
+    )
+    reducing = {v for v, a in zip(t.vars, t.shape.axes) if a.reduces} | {t.dot}
+    inner = [m for m, e in enumerate(load.at) if m != d and e.vars & reducing]
+    outer = [m for m in range(len(load.at)) if m != d and m not in inner]
+    dotted = [m for m in inner if t.dot in load.at[m].vars][:1]
+    depth = t.dot.extent if t.dot else 1
+
+    def place(*at: Index) -> tuple[Index, ...]:
+        tiles, within = ([at[d] // size], at[d] % size) if panels else ([], at[d])
+        steps = [at[m] // depth if m in dotted else at[m] for m in inner]
+        return *(at[m] for m in outer), *tiles, *steps, within, *(at[m] % depth for m in dotted)
+
+    t.sch.transform_layout(stage, ("write", 0), place)
