@@ -1,4 +1,4 @@
-"""An oracle that shares nothing with the library: run a test's own script as Python, one element at a time."""
+"""An oracle that shares nothing with the library: run a test's script as Python, element by element."""
 
 import ast
 import builtins

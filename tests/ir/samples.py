@@ -164,7 +164,7 @@ FORMS = {
             V[i] = Q[i] * 4 - S[i] * S[i]"""),
     "clamped and curved indices": script("A 10, B 4 4", """
         for i, j in T.grid(4, 4):
-            B[i, j] = A[T.min(T.max(3 * i - j, 0), 7)] + A[i * j] + A[T.abs(i - j)] + T.Cast("float32", i)"""),
+            B[i, j] = A[T.min(T.max(3 * i - j, 0), 7)] + A[i * j] + A[T.abs(i - j)] + i"""),
     "dilated input": script("A 4, B 9", """
         for i in range(T.int64(9)):
             B[i] = T.Select(i >= 1 and i < 8 and (i - 1) % 2 == 0, A[(i - 1) // 2], 0)"""),

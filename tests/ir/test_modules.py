@@ -35,6 +35,7 @@ def test_a_module_script():
     assert (list(module), module.attrs) == (["main", "square"], {"version": 3})
     assert module["square"].attrs["vdevice"] == VDevice("llvm:threads=1", 1, "local")
     assert tw.parse(module.script()).script() == module.script()
+    np.testing.assert_array_equal(tw.build(module, "llvm")(DATA)["Y"], DATA.ravel() ** 4)
     np.testing.assert_array_equal(tw.reference(module, DATA), DATA.ravel() ** 4)
 
 
@@ -46,6 +47,7 @@ def test_a_module_script():
         ("(X, H)", "(X)", ":11: square takes 2"),
         ("(X, H)", "(H, H)", ":11: .*another argument"),
         ("(X, H)", "(X, Y)", ":12: .*nothing else may write it"),
+        ("(3, 2)", "(3, 2), index_map=lambda i, j: (j, i)", ":11: .*own layout"),
         ("(3, 2)", "(3, 3)", ":11: B of square is float32"),
         ('"llvm", 1)', '"cuda", 0)', ":16: unknown kind of virtual device 'cuda'"),
     ],

@@ -24,6 +24,14 @@ def test_a_script_means_what_running_it_would(name):
     assert tw.parse(func.script()).script() == func.script()
 
 
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_generated_code_agrees_with_the_reference(name):
+    func = tw.parse(SCRIPTS[name])
+    inputs = samples.inputs(func)
+    for program in (tw.Schedule(func), func):
+        np.testing.assert_array_equal(tw.build(program, "llvm")(*inputs), tw.reference(func, *inputs))
+
+
 def test_a_damaged_script_is_refused_or_means_what_running_it_would():
     rng, outcomes = random.Random(0), []
     texts = [samples.scheduled(tw.parse(text), rng, 4).script() for text in [*samples.PLAIN.values()] * 4]
@@ -133,7 +141,7 @@ REFUSALS = [
     (5, "unknown kind of axis", block(EACH[0], "v = T.axis.scan(4, i)", "B[v] = 0")),
     (7, "3 of the 4 terms", block("i, k in T.grid(4, 3)", "v = T.axis.S(4, i); r = T.axis.R(4, k)", *SUM)),
     (7, "more than once", block("i, k, n in T.grid(4, 4, 2)", "v, r = T.axis.remap('SR', [i, k])", *SUM)),
-    (7, "cannot be parallel", "for i in range(4):\n B[i] = 0\n for k in T.parallel(4):\n  pass\n  B[i] += A[k]"),
+    (6, "cannot be parallel", "for i in range(4):\n B[i] = 0\n for k in T.parallel(4):\n  B[i] += A[k]"),
     (6, "write the same elements", block("i in T.parallel(8)", "v = T.axis.S(4, i % 4)", "B[v] = A[v]")),
     (3, "two elements in one place", "C = T.alloc_buffer((4,), index_map=lambda i: (i // 2,))"),
     (3, "cannot hold a Lambda", "T.func_attr({'f': lambda: 0})"),
@@ -161,6 +169,7 @@ LIMITS = {
     "operations in a computed index": chain("T.int32(A[i])", "x * x", 50),
     "items in a tuple": chain("(1, 1)", "(x, x)", 50),
     "64 bits": chain("3", "x ** 60", 50),
+    "unrolled copies": "for i in T.unroll(10**9):\n B[0] = 0",
     "dimensions": f"C = T.alloc_buffer({(1,) * 17})",
     "elements in a buffer": "C = T.alloc_buffer((2**30, 2**30))",
     "nested loops": f"for {', '.join(f'i{n}' for n in range(200))} in T.grid{(1,) * 200}:\n B[0] = 0",

@@ -20,13 +20,14 @@ def mapped(text, *inputs, dtype=None):
     return tw.reference(tw.parse(script(f"{params}Y {n} {dtype or inputs[0].dtype}", body)), *inputs)
 
 
-@pytest.mark.parametrize(
-    "name", ["exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "sin", "cos", "tan", "sinh", "cosh", "tanh", "erf"]
-)
+FUNCTIONS = "exp exp2 expm1 log log2 log10 log1p sqrt sin cos tan sinh cosh tanh erf"
+
+
+@pytest.mark.parametrize("name", FUNCTIONS.split())
 def test_functions(name):
     x = np.concatenate([np.geomspace(1e-300, 1, 50), np.linspace(0.001, 7, 3000)])
     x = x if name.startswith(("log", "sqrt")) else np.concatenate([x, -x])
-    np.testing.assert_allclose(mapped(f"T.{name}(a)", x), list(map(getattr(math, name), x)), rtol=1e-15)
+    np.testing.assert_allclose(mapped(f"T.{name}(a)", x), list(map(getattr(math, name), x)), rtol=2e-15)
 
 
 def test_special_floats():

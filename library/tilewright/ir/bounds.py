@@ -34,32 +34,29 @@ def _checked(value: Expr) -> Expr:
             raise ProgramError(
                 f"{name} is read out of bounds: index {load.at[d]} leaves range({extent}) in dimension {d}"
             )
-    suspects = {(load.buffer, d, _outline(load.at[d])) for load, d in doubts}
+    suspects = {(load.buffer, d) for load, d in doubts}
 
     def guard(e: Expr) -> Expr:
         if not isinstance(e, Load):
             return e
-        at = [
-            lookup(IndexValue(index, "int64"), n) if (e.buffer, d, _outline(index)) in suspects else index
-            for d, (index, n) in enumerate(zip(e.at, e.buffer.shape))
-        ]
+        at = list(e.at)
+        for d in _may_leave(e):
+            if (e.buffer, d) in suspects:
+                at[d] = lookup(IndexValue(at[d], "int64"), e.buffer.shape[d])
         return Load(e.buffer, tuple(at))
 
     return value.rewrite(guard) if doubts else value
 
 
-def _outline(index: Index) -> tuple[object, ...]:
-    """What stays the same about an index when loads inside its lookups are rewritten."""
-    return index.vars, index.lo, index.hi
+def _may_leave(load: Load) -> list[int]:
+    return [
+        d for d, (index, n) in enumerate(zip(load.at, load.buffer.shape)) if index.lo < 0 or index.hi >= n
+    ]
 
 
 def unproved(value: Expr) -> dict[tuple[Load, int], bool]:
     """Each load and dimension not shown to be in range, and whether it certainly leaves the range."""
-    risky = {
-        load: dimensions
-        for load in value.loads
-        if (dimensions := [d for d, i in enumerate(load.at) if i.lo < 0 or i.hi >= load.buffer.shape[d]])
-    }
+    risky = {load: dimensions for load in value.loads if (dimensions := _may_leave(load))}
     doubts: dict[tuple[Load, int], bool] = {}
     seen: set[tuple[int, Facts, bool]] = set()
     stack: list[tuple[Expr, Facts, bool]] = [(value, frozenset(), True)] if risky else []

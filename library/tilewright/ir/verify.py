@@ -220,6 +220,9 @@ class _Verifier:
         return bool(np.isin(concerned, _written(block, loops).keys()).all())
 
     def check_reads(self, leaf: Block | Call) -> None:
+        for buffer in leaf.args if isinstance(leaf, Call) else ():
+            if (storage := self.func.storage_of(buffer)).layout or storage.align:
+                raise ProgramError(f"{buffer.name} is an argument, so it cannot have its own layout")
         for buffer in leaf.reads:
             if buffer in leaf.writes:
                 raise ProgramError(f"it reads {buffer.name}, which it also writes")

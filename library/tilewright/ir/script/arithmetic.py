@@ -216,7 +216,7 @@ def constant(dtype: str, x: object) -> Expr:
     return expr.const(x, dtype) if isinstance(x, dtypes.Number) else cast(x, dtype)
 
 
-def _extreme(sign: int, dtype: object) -> Expr:
+def extreme(sign: int, dtype: object) -> Expr:
     """The least or greatest finite value, as in TVM."""
     name = dtypes.checked(dtype)
     if not dtypes.is_float(name):
@@ -275,8 +275,8 @@ FUNCTIONS: dict[str, Callable[..., Scalar]] = {
     "Cast": lambda dtype, value: cast(value, dtype),
     "IntImm": lambda dtype, value: constant(dtypes.checked(dtype), value),
     "FloatImm": lambda dtype, value: constant(dtypes.checked(dtype), value),
-    "min_value": lambda dtype: _extreme(-1, dtype),
-    "max_value": lambda dtype: _extreme(1, dtype),
+    "min_value": lambda dtype: extreme(-1, dtype),
+    "max_value": lambda dtype: extreme(1, dtype),
     "infinity": lambda dtype: constant(dtypes.checked(dtype), math.inf),
     "likely": condition,
     "ceildiv": lambda a, b: binary("floordiv", binary("sub", binary("add", a, b), 1), b),

@@ -65,6 +65,13 @@ def _targets(target: ast.expr) -> list[str]:
     return [part.id for part in parts if isinstance(part, ast.Name)]
 
 
+def _values_in(thing: object) -> list[Expr]:
+    if isinstance(thing, tuple | list):
+        return [value for part in thing for value in _values_in(part)]
+    value = arithmetic.value(thing) if isinstance(thing, Exact) else thing
+    return [value] if isinstance(value, Expr) and value.loads else []
+
+
 class FunctionReader:
     """`callee` gives the name and the function of the module that a dotted name stands for, if any."""
 
@@ -75,8 +82,10 @@ class FunctionReader:
         self.params: dict[str, Buffer | None] = {}
         self.storage: dict[Buffer, Storage] = {}
         self.loops: list[Var] = []
+        self.unrolled: set[Var] = set()
         self.guards: list[Index] = []
         self.writers: dict[Buffer, list[Block]] = {}
+        self.held: list[tuple[str, Expr]] = []  # the names in scope that stand for values
         self.named: set[str] = set()
         self.lines: list[int] = []
         self.unnamed = 0
@@ -84,11 +93,11 @@ class FunctionReader:
 
     @contextmanager
     def scope(self) -> Iterator[None]:
-        reader, loops, guards = self.reader, len(self.loops), len(self.guards)
+        reader, loops, guards, held = self.reader, len(self.loops), len(self.guards), len(self.held)
         reader.names = reader.names.new_child()
         yield
         reader.names = reader.names.parents
-        del self.loops[loops:], self.guards[guards:]
+        del self.loops[loops:], self.guards[guards:], self.held[held:]
 
     def function(self, node: ast.FunctionDef, statements: list[ast.stmt]) -> PrimFunc:
         reader, spec = self.reader, node.args
@@ -245,6 +254,12 @@ class FunctionReader:
             var = Var(names[len(self.loops) - outer], extent(steps.hi))
             self.loops.append(var)
             limit("nested loops", len(self.loops))
+            if kind == "unroll":
+                self.unrolled.add(var)
+                limit(
+                    "unrolled copies of a block",
+                    math.prod(v.extent for v in self.loops if v in self.unrolled),
+                )
             value = Exact(
                 var.index * by + first, "int64" if getattr(stop, "dtype", "") == "int64" else "int32"
             )
@@ -383,6 +398,7 @@ class FunctionReader:
             whole = isinstance(value, Exact) and dtype in ("int32", "int64")
             value = Exact(value.of, dtype) if whole else self.reader.admit(arithmetic.cast(value, dtype))
         assign(self.reader, target, value)
+        self.held += [(_targets(target)[0], part) for part in _values_in(value)]
 
     def store(self, node: ast.Subscript, value: object) -> Store:
         target = self.reader.read(node)
@@ -411,8 +427,8 @@ class FunctionReader:
                 raise ProgramError(f"block {name!r} stores to one buffer twice")
         for store in stores:
             buffer, self.reader.line = store.target.buffer, store.line
-            for held, value in self.reader.names.items():
-                if isinstance(value, Expr) and any(load.buffer is buffer for load in value.loads):
+            for held, value in self.held:
+                if any(load.buffer is buffer for load in value.loads):
                     raise ProgramError(f"{buffer.name} changes while {held} holds one of its elements")
             label = name or buffer.name
             while label in self.named or label == "root":
@@ -431,11 +447,14 @@ class FunctionReader:
 def _renested(func: PrimFunc) -> PrimFunc:
     """Plain loops state no schedule, so give each definition a nest of its own, as rules expect."""
     body: list[Node] = []
+    grouped: dict[Buffer, list[Block]] = {}
+    for block in func.blocks.values():
+        grouped.setdefault(block.buffer, []).append(block)
     for leaf, _ in func.leaves:
         if isinstance(leaf, Call):
             body.append(leaf)
             continue
-        first, *rest = writers = func.writers(leaf.buffer)
+        first, *rest = writers = grouped[leaf.buffer]
         if len(rest) > 1 or any(block.initialises for block in rest) or not verify.writes_all(writers[-1]):
             return func
         if leaf is writers[-1]:

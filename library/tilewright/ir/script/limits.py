@@ -10,6 +10,7 @@ LIMITS = {
     "terms in an index": 1_000,
     "operations in a computed index": 1_000,
     "nested loops": 128,
+    "unrolled copies of a block": 4096,
     "dimensions in a buffer": 16,
     "axes in a block": 32,
     "elements in a buffer or steps in a loop": 1 << 40,

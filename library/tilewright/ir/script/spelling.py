@@ -17,7 +17,7 @@ from tilewright.ir import dtypes
 from tilewright.ir.expr import Buffer, Cast, Const, Expr, Holds, IndexValue, Load, Op, Select
 from tilewright.ir.index import Atom, Div, Index, Lookup, Min, Mod, Var
 from tilewright.ir.module import DummyGlobalInfo, VDevice
-from tilewright.ir.script.arithmetic import as_index
+from tilewright.ir.script.arithmetic import as_index, extreme
 
 # How tightly text binds, as in Python.
 _OR, _AND, _NOT, _COMPARE, _SUM, _PRODUCT, _SIGN, ATOM = range(8)
@@ -93,6 +93,8 @@ def _within(text: Text, level: int) -> str:
 def _constant(value: dtypes.Number, dtype: str) -> str:
     if isinstance(value, float) and not math.isfinite(value):
         return f'T.{dtype}("{value}")'
+    if isinstance(value, float) and extreme(1, dtype) == Const(abs(value), dtype):
+        return f'T.{"max" if value > 0 else "min"}_value("{dtype}")'
     if isinstance(value, float):
         shorter = (float(f"{value:.{digits}g}") for digits in range(1, 10))
         value = next((x for x in shorter if dtypes.coerce(x, dtype) == value), value)
