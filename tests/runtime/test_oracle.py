@@ -103,6 +103,14 @@ def test_underflow_below_a_logarithm_is_not_held_against_a_kernel():
     assert passes(make_cases(func, 0), lambda x: tw.reference(func, x))
 
 
+@pytest.mark.parametrize("dtype, lowest", [("float32", -3.4e38), ("float16", -60000.0)])
+def test_an_additive_mask_leaves_the_bound_tight(dtype, lowest):
+    func = pointwise(lambda x, mask: tw.exp(x + (1 - mask.astype(dtype)) * lowest), dtype, "int64")
+    cases = make_cases(func, 0)
+    assert cases[0].informative == 1 and passes(cases, lambda *inputs: tw.reference(func, *inputs))
+    assert not passes(cases, lambda *inputs: tw.reference(func, *inputs) * 1.01)
+
+
 def test_a_long_product_stays_finite():
     cases = make_cases(row_reduction(16, 5000, lambda x: x, tw.prod), 0)
     assert passes(cases, lambda x: x.prod(-1)) and passes(cases, lambda x: x[:, ::-1].prod(-1))

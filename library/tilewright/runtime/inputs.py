@@ -75,6 +75,8 @@ class Domain:
             spread = min(0.4, 2 / math.sqrt(self._longest("mul")))
             yield Recipe((1 / (1 + spread), 1 + spread))
         yield Recipe((1 / 8, 1))
+        if any(p.dtype in dtypes.INTEGERS and p not in self.extents for p in self.func.inputs):
+            yield Recipe((1 / 8, 1), integers=(0, 1))  # a mask
         yield Recipe((1 / 256, 1 / 32), True, (-3, 3), 0.5)
         yield Recipe((1 / 8, 1), False, (0, 1), None)
         yield Recipe((1 / 256, 1 / 32), False, (0, 0), None)

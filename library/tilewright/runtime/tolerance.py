@@ -154,6 +154,10 @@ class Tolerance:
         if dtypes.arithmetic(buffer.dtype) != buffer.dtype and (relative or arrays):
             relative += _SPACING[buffer.dtype]
             absolute = np.full(buffer.shape, _TINY[buffer.dtype]) + (0 if absolute is None else absolute)
+        if buffer.dtype == "float32" and (relative or arrays):
+            sizes = np.abs(self._memory.arrays[buffer])
+            if (overflows := (sizes > np.finfo(np.float32).max) & (sizes < math.inf)).any():
+                absolute = np.where(overflows, math.inf, 0.0 if absolute is None else absolute)
         holder = None
         if absolute is not None:
             holder = Buffer(f"{buffer.name}_error", buffer.shape, "float64")
@@ -302,6 +306,10 @@ class Tolerance:
         if dtypes.is_float(dtype):
             if dtypes.BITS[dtype] > dtypes.BITS[value.dtype]:
                 return error
+            if not error and dtype in _LARGE and not dtypes.is_float(value.dtype):
+                return error
+            if not error:  # nothing where the value fits, as a mask's 0 and 1 do
+                return error.plus(0.0, op("mul", _number(3), _distance(cast(value, dtype), value)))
             return error.plus(_SPACING[dtype], *[_number(_TINY[dtype])] * (dtype == "float16"))
         if not error:
             return error
