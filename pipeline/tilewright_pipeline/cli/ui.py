@@ -37,15 +37,14 @@ def run(args: argparse.Namespace) -> None:
         listener = None if connection.is_server(uri) else stack.enter_context(server.listen(args.port))
         with connection.connected(files) as (client, experiment_id):
             list(view.catch_up(client, experiment_id, files))
-        page = server.runs_page(experiment_id)
-        app = listener and server.application(uri)
-        base = f"http://127.0.0.1:{listener.getsockname()[1]}" if listener else connection.public(uri)
-        address = base.rstrip("/") + page
+        address = connection.public(uri).rstrip("/") + server.runs_page(experiment_id)
+        if listener:
+            web = server.make_server(client, experiment_id, listener)
+            address = f"http://{server.HOST}:{web.port}{server.LANDING}"
+            signal.signal(signal.SIGTERM, signal.default_int_handler)
         print(f"MLflow: {address}" + "\nCtrl-C stops it." * bool(listener), flush=True)
         screen = sys.platform != "linux" or os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")
         if screen and sys.stdout.isatty() and not args.no_browser:
             threading.Thread(target=webbrowser.open, args=[address], daemon=bool(listener)).start()
         if listener:
-            signal.signal(signal.SIGTERM, signal.default_int_handler)
-            with contextlib.suppress(KeyboardInterrupt):
-                server.serve(app, listener)
+            web.serve_forever()

@@ -15,8 +15,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from tilewright.space.default import default_schedule
-
 from tilewright.codegen import compile_program
 from tilewright.errors import TargetError, TilewrightError
 from tilewright.ir.key import family_key, workload_key
@@ -24,6 +22,7 @@ from tilewright.ir.module import IRModule, as_module
 from tilewright.ir.program import PrimFunc
 from tilewright.runtime.kernel import Kernel
 from tilewright.schedule import Schedule
+from tilewright.space.default import default_schedule
 from tilewright.target import Target
 from tilewright_pipeline.cluster.devices import survey
 from tilewright_pipeline.store.schema import Row

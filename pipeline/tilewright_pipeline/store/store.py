@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import json
 import operator
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+# The CPU back end loads with this module, so that a program's first look-up is as quick as it can be.
+import tilewright.codegen.llvm.module
+import tilewright.runtime.cpu  # noqa: F401
 from tilewright.errors import TilewrightError, unknown
 from tilewright.ir.key import family_key, workload_key
 from tilewright.ir.module import IRModule, as_module
 from tilewright.ir.program import PrimFunc
 from tilewright.target import Target
-from tilewright_pipeline.store import jobs, parts, selection, summary
+from tilewright_pipeline.store import comparison, jobs, lookup, parts, selection, summary
 from tilewright_pipeline.store.files import Files, StoreError
 from tilewright_pipeline.store.schema import GROUP, SCHEMA, Row, group_of
+from tilewright_pipeline.store.winner import decisions_of, trace_for
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -62,36 +65,27 @@ class Store:
         """The best kernel that fits `target`. Its `origin` is "tuned", "adapted" from the nearest stored
         schedule, or "default"; for a module whose functions differ in that, "mixed".
         """
-        from tilewright_pipeline.store import lookup
-
         return lookup.choose(self._winners(program), program, Target.parse(target))[0]
 
     def schedule(self, func: PrimFunc, target: str | Target = "llvm") -> Schedule:
         """The schedule that `kernel` builds, to read or to take further."""
-        from tilewright_pipeline.store import lookup
-
         return next(lookup.schedules(self._winners(func), func, Target.parse(target))).schedule
 
     def seeds(self, func: PrimFunc, resolved: str | Target, hardware: str, limit: int = 8) -> list[Seed]:
         """What is known of a workload and its neighbours, most promising first."""
-        if not (rows := self._winners(func)):
-            return []
-        from tilewright_pipeline.store import lookup
-        from tilewright_pipeline.store.winner import trace_for
-
         seeds, own = [], (workload_key(func), str(Target.parse(resolved)), hardware)
-        for row, exact in lookup.ranked(rows, func, Target.parse(resolved), hardware)[:limit]:
+        for row, exact in lookup.ranked(self._winners(func), func, Target.parse(resolved), hardware)[:limit]:
             with contextlib.suppress(TilewrightError):
                 trace = trace_for(row, func) if exact else None
                 latency_s = row["latency_s"] if group_of(row) == own else None
-                seeds.append(Seed(json.loads(row["decisions"] or "{}"), trace, latency_s))
+                seeds.append(Seed(decisions_of(row), trace, latency_s))
         return seeds
 
     def best(
         self, workload: Workload | None = None, target: str | Target | None = None, job: str | None = None
     ) -> pd.DataFrame:
         """A row for each workload, target and hardware."""
-        from tilewright_pipeline.store import comparison, frames
+        from tilewright_pipeline.store import frames
 
         parts.require(self.files)
         found = comparison.results(self.files, job).values() if job else summary.standings(self.files)
@@ -152,8 +146,6 @@ class Store:
     def compare(self, a: str, b: str, threshold: float | None = None) -> pd.DataFrame:
         """What `tilewright compare` lists. `threshold` is a share, 0.05 by default."""
         import pandas as pd
-
-        from tilewright_pipeline.store import comparison
 
         return pd.DataFrame(comparison.compare(self.files, a, self.files, b, threshold))
 

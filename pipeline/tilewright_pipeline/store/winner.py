@@ -123,5 +123,6 @@ def replay(row: Row, func: PrimFunc) -> Schedule:
 def as_python(func: PrimFunc, trace: Trace, target: Target) -> str:
     """A program that needs no store: the workload, and the steps that schedule it."""
     script = func.script().strip().replace("\\", "\\\\").replace("'", "\\'")
-    steps = textwrap.indent(trace.as_python().strip() or "pass", "    ")
+    acting = [step for step in trace.instructions if step.kind.name != "Choose"]  # editing one does nothing
+    steps = textwrap.indent(Trace(acting, trace.decisions).as_python().strip() or "pass", "    ")
     return _PYTHON.format(target=json.dumps(str(target)), script=script, steps=steps)

@@ -2,18 +2,38 @@
 
 from __future__ import annotations
 
+import json
+import logging
 import os
 import socket
-from typing import Any
+from typing import TYPE_CHECKING
 
 from tilewright.errors import TilewrightError
 
-USUAL_PORT = 5000
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+    from werkzeug.serving import BaseWSGIServer
+
+HOST, USUAL_PORT = "127.0.0.1", 5000
+LANDING = "/tilewright"
+_COLUMNS = [f"metrics.`{name}`" for name in ("latency_us", "gflops", "speedup_over_default", "trials")]
+
+# MLflow keeps its layout in the browser. Left alone, it shows no metric, and hides each job's workloads.
+_LANDING = """<!doctype html><title>Tilewright</title><script>
+const [key, columns, expanded, page] = %s;
+try {
+  const layout = {selectedColumns: columns, ...JSON.parse(localStorage.getItem(key))};
+  localStorage.setItem(key, JSON.stringify({...layout, runsExpanded: {...expanded, ...layout.runsExpanded}}));
+  localStorage.setItem("mlflow.assistant.fab.autoOpenedOnFirstLoad_v1", "true");
+} finally {
+  location.replace(page);
+}
+</script>"""
 
 
 def listen(port: int | None) -> socket.socket:
     try:
-        return socket.create_server(("127.0.0.1", USUAL_PORT if port is None else port))
+        return socket.create_server((HOST, USUAL_PORT if port is None else port))
     except OSError as error:
         if port is None:
             return listen(0)
@@ -24,21 +44,21 @@ def runs_page(experiment_id: str) -> str:
     return f"/#/experiments/{experiment_id}/runs?workflowType=machine_learning"
 
 
-def application(uri: str) -> Any:
-    """Call after `connection.connect`, which switches MLflow's telemetry off.
-
-    These are the settings that `mlflow server` hands to its workers. They must be there when `mlflow.server`
-    is first imported: only then does it refuse other sites' pages and host names.
-    """
-    os.environ["_MLFLOW_SERVER_FILE_STORE"] = uri
-    os.environ["_MLFLOW_SERVER_REGISTRY_STORE"] = os.environ.get("MLFLOW_REGISTRY_URI") or uri
+def make_server(client: MlflowClient, experiment_id: str, listener: socket.socket) -> BaseWSGIServer:
+    # What `mlflow server` hands to its workers. It must be there when `mlflow.server` is first imported:
+    # only then does that refuse other sites' pages and host names.
+    os.environ["_MLFLOW_SERVER_FILE_STORE"] = client.tracking_uri
+    os.environ["_MLFLOW_SERVER_REGISTRY_STORE"] = os.environ.get("MLFLOW_REGISTRY_URI") or client.tracking_uri
     os.environ["_MLFLOW_SERVER_ARTIFACT_ROOT"] = "mlflow-artifacts:/"
-    from mlflow.server.fastapi_app import app
+    from mlflow.server import app
+    from werkzeug import serving
 
-    return app
+    def landing() -> str:
+        latest = client.search_runs([experiment_id], max_results=100)
+        expanded = {run.info.run_id: True for run in latest if "mlflow.parentRunId" not in run.data.tags}
+        key = f"MLflowLocalStorage-1.1-ExperimentPage-{json.dumps([experiment_id])}-ReactComponentState"
+        return _LANDING % json.dumps([key, _COLUMNS, expanded, runs_page(experiment_id)])
 
-
-def serve(app: Any, listener: socket.socket) -> None:
-    import uvicorn
-
-    uvicorn.Server(uvicorn.Config(app, log_level="error", timeout_graceful_shutdown=2)).run([listener])
+    app.add_url_rule(LANDING, view_func=landing)
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    return serving.make_server(HOST, listener.getsockname()[1], app, threaded=True, fd=listener.fileno())

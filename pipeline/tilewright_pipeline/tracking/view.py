@@ -73,7 +73,8 @@ class View:
                 shown = ("workload_name", "target", "resolved_target", "hardware", "threads", "compiler")
                 params = job.params | {name: getattr(task, name) for name in shown}
                 params["shapes"] = ", ".join("x".join(map(str, shape)) for shape in json.loads(task.shapes))
-                self._create(task.key, f"{task.workload_name} on {task.target}", tags, params)
+                name = f"{task.workload_name} on {task.target} ({job.job_id[-6:]})"
+                self._create(task.key, name, tags, params)
         runs = {run_id: None if key == PARENT else key for key, run_id in self.run_ids.items()}
         note_runs(self.files, job.job_id, runs)
         while job.status == "running" and self._ended:
