@@ -52,7 +52,7 @@ def _odds(func: PrimFunc, block: Block) -> float:
         return 1
     heavy = any(stages.is_contraction(reader.definition) for reader in readers)
     if borders:
-        return 0 if cost > 6 else 0.4 if heavy or len(uses) > 9 else 0.7
+        return 0 if cost > 6 else 0.3 if len(uses) > 9 else 0.6 if reuse > 100 else 0.85
     if not cost:
         return 0.85
     recomputed = (cost + len(definition.loads) - 1) * (reuse - 1)
