@@ -55,6 +55,15 @@ def commit(sch: State, func: PrimFunc) -> None:
                 )
             if loop.kind in ("parallel", "thread"):
                 _check_concurrent(sch, func, block, loop)
+        if reducing and block.initialises and (init := block.definition.init):
+            for writer in (w for load in init.loads for w in func.writers(load.buffer)):
+                if reducing in func.paths[writer.name]:
+                    raise sch.refusal(
+                        f"{block.name} takes its start value from {writer.name} before its reduce loop "
+                        f"{reducing.var} begins; keep {writer.name} outside that loop",
+                        reducing,
+                        writer,
+                    )
     sch.func = func
 
 

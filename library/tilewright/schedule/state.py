@@ -231,7 +231,7 @@ class State:
                 k: handle(frozen(v)) if k in _BLOCK_PARAMETERS else frozen(v) for k, v in arguments.items()
             }
         except RecursionError:
-            raise ScheduleError("an argument nests too deeply") from None
+            raise self.refusal("an argument nests too deeply") from None
 
     # Decisions
 
