@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import repeat, starmap
 
 import numpy as np
@@ -69,12 +69,16 @@ class CpuStage:
 
 
 class CpuTrial:
+    # Called through a slot as a `Kernel` is, which is a good part of the time of the smallest kernels.
+    __slots__ = ("__call__", "__dict__")
+    __call__: Callable[..., None]
+
     def __init__(self, stage: CpuStage, binary: Binary) -> None:
         self._buffers = list(stage.buffers)
         pairs = list(zip(binary.params, stage.arrays))
         self._outputs = [array for p, array in pairs if p.is_output]
         self._arguments = tuple(array for p, array in pairs if not p.constant)
-        self._call = CpuKernel(binary, {p.name: a for p, a in pairs if p.constant}, self._allocate).call
+        self.__call__ = CpuKernel(binary, {p.name: a for p, a in pairs if p.constant}, self._allocate).call
 
     def _allocate(self, size: int) -> Array:
         self._buffers.append(buffer := _Guarded("its scratch", size, 0, _GUARD_BYTE))
@@ -87,7 +91,7 @@ class CpuTrial:
         return self._outputs, self.time(1)
 
     def time(self, calls: int) -> float:
-        results = starmap(self._call, repeat(self._arguments, calls))  # no Python runs between calls
+        results = starmap(self, repeat(self._arguments, calls))  # no Python runs between calls
         start = time.perf_counter()
         deque(results, maxlen=0)
         return time.perf_counter() - start
