@@ -25,7 +25,7 @@ def run(args: argparse.Namespace) -> None:
     files = parts.existing(args.store)
     for standing in selection.winners(summary.standings(files), args.workload, args.target):
         assert standing.best
-        row, winner = standing.describe(), Winner.read(files, standing.best)
+        row, winner = standing.describe(), Winner(standing.best, files)
         if args.only:
             print(winner.text(args.only))
             continue

@@ -46,12 +46,13 @@ def render(
     by_group = dict(iter(trials.sort_values("created_at").groupby(list(GROUP), observed=True)))
 
     results = [standing.describe() | {"number": n} for n, standing in enumerate(standings, 1)]
-    points = defaultdict(list)
+    points, written = defaultdict(list), {}
     for result, standing in zip(results[:MAX_DETAILED], standings):
         result |= _details(files, standing, result, by_group.get(standing.group))
         if result.get("intensity") and result["gflops"]:
             point = result["number"], result["intensity"], result["gflops"]
             points[standing.hardware, standing.resolved_target].append(point)
+            written[standing.resolved_target] = result["target"]
     causes = sum((Counter(standing.failures) for standing in standings), Counter[str]())
     errors = trials[trials.status != "ok"].groupby(["status", "error"], observed=True).size()
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
@@ -67,7 +68,10 @@ def render(
         models=[]
         if workload
         else [m | {"job_id": record.job_id} for record in records for m in record.models],
-        rooflines={device: plots.roofline(own, peak, bandwidth) for device, own in points.items()},
+        rooflines=[
+            (hardware, written[on], plots.roofline(own, peak, bandwidth))
+            for (hardware, on), own in points.items()
+        ],
         failures=causes and plots.failures(causes),
         errors=list(errors.nlargest(6).items()),
     )
@@ -87,7 +91,7 @@ def _details(
         details["progress"] = plots.progress(valid, result["default_latency_s"])
         details["histogram"] = plots.spread(valid.latency_s, result["latency_s"], result["default_latency_s"])
     try:
-        winner = Winner.read(files, standing.best)
+        winner = Winner(standing.best, files)
         details["intensity"] = standing.best["flops"] / max(traffic_bytes(winner.func), 1)
         details["signature"] = ", ".join(f"{p.name}: {p.dtype}{list(p.shape)}" for p in winner.func.params)
         for title, part in (("Trace", "trace"), ("Scheduled loops", "loops"), ("Source", "source")):

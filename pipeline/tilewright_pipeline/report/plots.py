@@ -57,6 +57,11 @@ def _log_ticks(axis: Axis, label: Callable[[float], str]) -> None:
     axis.set_minor_locator(ticker.NullLocator())
 
 
+def _time(seconds: float) -> str:
+    value, unit = duration(seconds).split()
+    return f"{float(value.replace(',', '')):g} {unit}"
+
+
 def progress(valid: pd.DataFrame, default_s: float | None) -> str:
     """Valid trials against tuning time, `clock_s`, and the best so far."""
     svg, best = io.StringIO(), valid.latency_s.cummin()
@@ -68,7 +73,7 @@ def progress(valid: pd.DataFrame, default_s: float | None) -> str:
         if default_s:
             axes.axhline(default_s, color=ORANGE, linestyle="--", linewidth=1, label="default schedule")
         axes.set(yscale="log", xlabel="tuning time (s)")
-        _log_ticks(axes.yaxis, duration)
+        _log_ticks(axes.yaxis, _time)
     return svg.getvalue()
 
 
@@ -82,7 +87,7 @@ def spread(latencies: pd.Series, best_s: float, default_s: float | None) -> str:
             axes.axvline(default_s, color=ORANGE, linestyle="--", linewidth=1, label="default schedule")
         axes.set(xscale="log", xlabel="latency", ylabel="candidates")
         axes.yaxis.set_major_locator(ticker.MaxNLocator(5, integer=True))
-        _log_ticks(axes.xaxis, duration)
+        _log_ticks(axes.xaxis, _time)
     return svg.getvalue()
 
 

@@ -25,23 +25,21 @@ def export(
     """Returns lines that say what was written."""
     files = parts.existing(store)
     standings = summary.standings(files)
-    rows = [standing.best for standing in standings if standing.best]
+    winners = [Winner(standing.best, files) for standing in standings if standing.best]
     program: PrimFunc | IRModule
     if named := selection.select(standings, wanted):
         found = selection.winners(named, wanted)
         if len(keys := {s.workload[: selection.SHORT_KEY + 1] for s in found}) > 1:
             raise StoreError(f"{wanted!r} names several workloads; give one's key: {', '.join(sorted(keys))}")
         meant = [s.best for s in selection.select(found, None, target) if s.best]
-        if meant:
-            rows = [_nearest(meant, wanted)]
-            target = rows[0]["resolved_target"]
-        row = rows[0] if meant else found[0].best
-        assert row and target
-        program, label = Winner.read(files, row).func, wanted if wanted in found[0].names else found[0].name
+        winner = Winner(_nearest(meant, wanted) if meant else found[0].best or {}, files)
+        program, label = winner.func, wanted if wanted in found[0].names else found[0].name
+        if meant or target is None:
+            winners, target = [winner], str(winner.target)
     else:
         program, label, tuned_for = _load(files, standings, wanted, shapes)
         target = target or tuned_for
-    kernel, chosen = lookup.choose(rows, program, Target.parse(target))
+    kernel, chosen = lookup.choose(winners, program, Target.parse(target))
     written = write_kernel(kernel, name or label, out)
     paths = list(written.paths)
     if isinstance(program, PrimFunc):

@@ -22,11 +22,12 @@ from tilewright.ir.module import IRModule, as_module
 from tilewright.ir.program import PrimFunc
 from tilewright.runtime.kernel import Kernel
 from tilewright.schedule import Schedule
+from tilewright.space import PostOrderApply, Postproc, ScheduleRule
 from tilewright.space.default import default_schedule
 from tilewright.target import Target
 from tilewright_pipeline.cluster.devices import survey
 from tilewright_pipeline.store.schema import Row
-from tilewright_pipeline.store.winner import decisions_of, replay
+from tilewright_pipeline.store.winner import Winner
 
 Origin = Literal["tuned", "adapted", "default"]
 ADAPTATIONS_TRIED = 3
@@ -34,11 +35,8 @@ ADAPTATIONS_TRIED = 3
 
 @dataclass(frozen=True)
 class Found:
-    """`row` is the stored trial that the schedule is, or was adapted from."""
-
     schedule: Schedule
     origin: Origin
-    row: Row | None = None
 
 
 def distance(target: Target, row: Row) -> tuple[float, ...] | None:
@@ -61,20 +59,21 @@ def distance(target: Target, row: Row) -> tuple[float, ...] | None:
 
 
 def ranked(
-    rows: Iterable[Row], func: PrimFunc, target: Target, hardware: str | None
-) -> list[tuple[Row, bool]]:
-    """The rows of `func`'s family that fit, most promising first, each with whether it applies as it is."""
+    winners: Iterable[Winner], func: PrimFunc, target: Target, hardware: str | None
+) -> list[tuple[Winner, bool]]:
+    """Those of `func`'s family that fit, most promising first, each with whether it applies as it is."""
     key, family = workload_key(func), family_key(func)
     extents = [extent for param in func.params for extent in param.shape]
-    found: list[tuple[Any, Row, bool]] = []
-    for row in rows:
+    found: list[tuple[Any, Winner, bool]] = []
+    for winner in winners:
+        row = winner.row
         if row["family"] == family and (unlike := distance(target, row)) is not None:
             theirs = (extent for shape in json.loads(row["shapes"]) for extent in shape)
             apart = sum(abs(math.log(max(a, 1) / max(b, 1))) for a, b in zip(extents, theirs))
             other = row["workload"] != key
-            order = unlike[0], other, apart, unlike, row["hardware"] != hardware, -row["created_at"]
-            found.append((order, row, not other and not unlike[0]))
-    return [(row, exact) for _, row, exact in sorted(found, key=lambda item: item[0])]
+            order = other, unlike[0], apart, unlike, row["hardware"] != hardware, -row["created_at"]
+            found.append((order, winner, not other and not unlike[0]))
+    return [(winner, exact) for _, winner, exact in sorted(found, key=lambda item: item[0])]
 
 
 @functools.cache
@@ -83,25 +82,40 @@ def _hardware(target: Target) -> str | None:
     return next((device.hardware for device in survey([str(target)]).devices), None)
 
 
-def schedules(rows: list[Row], func: PrimFunc, target: Target) -> Iterator[Found]:
+def schedules(winners: list[Winner], func: PrimFunc, target: Target) -> Iterator[Found]:
     """Ever less informed schedules of `func`, the default last."""
-    hardware, target = _hardware(target) if rows else None, target.resolved()
-    for row, exact in ranked(rows, func, target, hardware)[:ADAPTATIONS_TRIED]:
+    hardware, target = _hardware(target) if winners else None, target.resolved()
+    for winner, exact in ranked(winners, func, target, hardware)[:ADAPTATIONS_TRIED]:
         if exact:
             try:
-                yield Found(replay(row, func), "tuned", row)
+                yield Found(winner.replay(func), "tuned")
                 continue
             except TilewrightError as error:
-                warnings.warn(f"trial {row['trial_id']} does not replay: {error}", stacklevel=2)
+                warnings.warn(f"trial {winner.row['trial_id']} does not replay: {error}", stacklevel=2)
         with contextlib.suppress(TilewrightError):
-            yield Found(default_schedule(func, target, decisions_of(row)), "adapted", row)
+            if sch := _adapted(func, target, winner.decisions):
+                yield Found(sch, "adapted")
     yield Found(default_schedule(func, target), "default")
 
 
-def choose(rows: list[Row], program: PrimFunc | IRModule, target: Target) -> tuple[Kernel, dict[str, Found]]:
+def _adapted(func: PrimFunc, target: Target, decisions: dict[str, Any]) -> Schedule | None:
+    """The rules run again, with each decision at the nearest value on offer."""
+    space = PostOrderApply(ScheduleRule.create(target))
+    if sch := space.sample(func, target, decisions=decisions, greedy=True):
+        sch.enter_postproc()
+        for postproc in Postproc.create(target):
+            postproc.initialize(space.context)
+            if not postproc.apply(sch):
+                return None
+    return sch
+
+
+def choose(
+    winners: list[Winner], program: PrimFunc | IRModule, target: Target
+) -> tuple[Kernel, dict[str, Found]]:
     """The kernel, and where each function's schedule came from."""
     module = as_module(program)
-    options = {name: schedules(rows, f, target) for name, f in module.functions.items() if f.blocks}
+    options = {name: schedules(winners, f, target) for name, f in module.functions.items() if f.blocks}
     chosen = {name: next(option) for name, option in options.items()}
 
     def build() -> Kernel:

@@ -11,8 +11,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 # The CPU back end loads with this module, so that a program's first look-up is as quick as it can be.
+import tilewright.codegen.llvm.machine
 import tilewright.codegen.llvm.module
-import tilewright.runtime.cpu  # noqa: F401
+import tilewright.runtime.cpu
+import tilewright.space.cpu  # noqa: F401
 from tilewright.errors import TilewrightError, unknown
 from tilewright.ir.key import family_key, workload_key
 from tilewright.ir.module import IRModule, as_module
@@ -20,8 +22,8 @@ from tilewright.ir.program import PrimFunc
 from tilewright.target import Target
 from tilewright_pipeline.store import comparison, jobs, lookup, parts, selection, summary
 from tilewright_pipeline.store.files import Files, StoreError
-from tilewright_pipeline.store.schema import GROUP, SCHEMA, Row, group_of
-from tilewright_pipeline.store.winner import decisions_of, trace_for
+from tilewright_pipeline.store.schema import GROUP, SCHEMA, group_of
+from tilewright_pipeline.store.winner import Winner
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -74,11 +76,12 @@ class Store:
     def seeds(self, func: PrimFunc, resolved: str | Target, hardware: str, limit: int = 8) -> list[Seed]:
         """What is known of a workload and its neighbours, most promising first."""
         seeds, own = [], (workload_key(func), str(Target.parse(resolved)), hardware)
-        for row, exact in lookup.ranked(self._winners(func), func, Target.parse(resolved), hardware)[:limit]:
+        for winner, exact in lookup.ranked(self._winners(func), func, Target.parse(resolved), hardware)[
+            :limit
+        ]:
             with contextlib.suppress(TilewrightError):
-                trace = trace_for(row, func) if exact else None
-                latency_s = row["latency_s"] if group_of(row) == own else None
-                seeds.append(Seed(decisions_of(row), trace, latency_s))
+                latency_s = winner.row["latency_s"] if group_of(winner.row) == own else None
+                seeds.append(Seed(winner.decisions, winner.trace_for(func) if exact else None, latency_s))
         return seeds
 
     def best(
@@ -149,9 +152,9 @@ class Store:
 
         return pd.DataFrame(comparison.compare(self.files, a, self.files, b, threshold))
 
-    def _winners(self, program: PrimFunc | IRModule) -> list[Row]:
+    def _winners(self, program: PrimFunc | IRModule) -> list[Winner]:
         families = {family_key(func) for func in as_module(program).functions.values()}
-        return [best for standing in summary.standings(self.files, families) if (best := standing.best)]
+        return [Winner(s.best, self.files) for s in summary.standings(self.files, families) if s.best]
 
 
 def _key(workload: Workload | None) -> str | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import textwrap
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from tilewright.ir.program import PrimFunc
 from tilewright.ir.script import parse
 from tilewright.schedule import Schedule, Trace
 from tilewright.schedule.trace import frozen
+from tilewright.search.tasks import translated
 from tilewright.target import Target
 from tilewright_pipeline.store.files import Files, StoreError
 from tilewright_pipeline.store.schema import Row
@@ -52,20 +54,24 @@ if __name__ == "__main__":
 
 @dataclass(frozen=True)
 class Winner:
-    row: Row
-    script: str
+    """`home` is the store that holds the row's script, or the script itself."""
 
-    @staticmethod
-    def read(files: Files, row: Row) -> Winner:
-        folder, _, name = str(row["script"]).rpartition("/")
-        try:
-            if folder == "workloads":
-                return Winner(row, files.read(f"{folder}/{name}").decode())
-        except FileNotFoundError:
-            pass
-        raise StoreError(
-            f"the store {files.uri} lacks {row['script']}, the script of {row['workload_name']!r}"
-        )
+    row: Row
+    home: Files | str
+
+    @cached_property
+    def script(self) -> str:
+        if isinstance(self.home, str):
+            return self.home
+        path = str(self.row["script"])
+        with contextlib.suppress(FileNotFoundError):
+            if path.rpartition("/")[0] == "workloads":
+                return self.home.read(path).decode("utf-8-sig")
+        raise StoreError(f"{self.home.uri} lacks {path}, the script of {self.row['workload_name']!r}")
+
+    @property
+    def decisions(self) -> dict[str, Any]:
+        return {name: frozen(value) for name, value in json.loads(self.row["decisions"] or "{}").items()}
 
     @cached_property
     def target(self) -> Target:
@@ -80,7 +86,7 @@ class Winner:
 
     @cached_property
     def schedule(self) -> Schedule:
-        return replay(self.row, self.func)
+        return self.replay(self.func)
 
     @cached_property
     def source(self) -> str:
@@ -99,25 +105,18 @@ class Winner:
     def as_python(self) -> str:
         return as_python(self.func, self.schedule.trace, self.target)
 
+    def trace_for(self, func: PrimFunc) -> Trace:
+        """The trace in the names of `func`, which is the same computation."""
+        try:
+            data = json.loads(self.row["trace"])
+        except (TypeError, ValueError) as error:
+            raise StoreError(f"trial {self.row['trial_id']} has no readable trace") from error
+        trace = Trace.from_json(data)
+        return trace if func.script() == self.script else translated(trace, self.func, func)
 
-def trace_for(row: Row, func: PrimFunc) -> Trace:
-    """A row's trace, in the names of `func`, which is the same computation."""
-    try:
-        data, blocks = json.loads(row["trace"]), json.loads(row["blocks"])
-    except (TypeError, ValueError) as error:
-        raise StoreError(f"trial {row['trial_id']} has no readable trace") from error
-    trace = Trace.from_json(data)
-    return trace if blocks == list(func.blocks) else trace.renamed(dict(zip(blocks, func.blocks)))
-
-
-def decisions_of(row: Row) -> dict[str, Any]:
-    return {name: frozen(value) for name, value in json.loads(row["decisions"] or "{}").items()}
-
-
-def replay(row: Row, func: PrimFunc) -> Schedule:
-    sch = Schedule(func)
-    trace_for(row, func).apply(sch)
-    return sch
+    def replay(self, func: PrimFunc) -> Schedule:
+        self.trace_for(func).apply(sch := Schedule(func))
+        return sch
 
 
 def as_python(func: PrimFunc, trace: Trace, target: Target) -> str:

@@ -20,7 +20,7 @@ class KernelModel:
         tuned = winner.target
         here = Target(tuned.kind).resolved()
         fits = tuned.is_cpu and here.cpu.runs(tuned.cpu) and tuned.cpu.threads <= here.cpu.threads
-        self.kernel, _ = lookup.choose([winner.row], winner.func, tuned if fits else here)
+        self.kernel, _ = lookup.choose([winner], winner.func, tuned if fits else here)
 
     def get_raw_model(self) -> Kernel:
         return self.kernel
@@ -35,4 +35,5 @@ class KernelModel:
 
 
 def _load_pyfunc(path: str) -> KernelModel:
-    return KernelModel(Winner(**json.loads(Path(path).read_bytes())))
+    saved = json.loads(Path(path).read_bytes())
+    return KernelModel(Winner(saved["row"], saved["script"]))

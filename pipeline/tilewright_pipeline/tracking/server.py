@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import socket
+import warnings
 from typing import TYPE_CHECKING
 
 from tilewright.errors import TilewrightError
@@ -16,14 +17,16 @@ if TYPE_CHECKING:
 
 HOST, USUAL_PORT = "127.0.0.1", 5000
 LANDING = "/tilewright"
-_COLUMNS = [f"metrics.`{name}`" for name in ("latency_us", "gflops", "speedup_over_default", "trials")]
+_COLUMNS = [f"metrics.`{name}`" for name in ("latency_us", "gflops", "speedup", "trials")]
 
 # MLflow keeps its layout in the browser. Left alone, it shows no metric, and hides each job's workloads.
 _LANDING = """<!doctype html><title>Tilewright</title><script>
 const [key, columns, expanded, page] = %s;
 try {
-  const layout = {selectedColumns: columns, ...JSON.parse(localStorage.getItem(key))};
+  const layout = {selectedColumns: columns, columnWidths: {"attributes.`Run Name`": 380},
+    ...JSON.parse(localStorage.getItem(key))};
   localStorage.setItem(key, JSON.stringify({...layout, runsExpanded: {...expanded, ...layout.runsExpanded}}));
+  localStorage.setItem("mlflow.workflowType_v1", '"machine_learning"');
   localStorage.setItem("mlflow.assistant.fab.autoOpenedOnFirstLoad_v1", "true");
 } finally {
   location.replace(page);
@@ -50,7 +53,8 @@ def make_server(client: MlflowClient, experiment_id: str, listener: socket.socke
     os.environ["_MLFLOW_SERVER_FILE_STORE"] = client.tracking_uri
     os.environ["_MLFLOW_SERVER_REGISTRY_STORE"] = os.environ.get("MLFLOW_REGISTRY_URI") or client.tracking_uri
     os.environ["_MLFLOW_SERVER_ARTIFACT_ROOT"] = "mlflow-artifacts:/"
-    from mlflow.server import app
+    with warnings.catch_warnings(action="ignore"):
+        from mlflow.server import app
     from werkzeug import serving
 
     def landing() -> str:

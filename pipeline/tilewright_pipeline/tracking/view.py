@@ -121,7 +121,7 @@ class View:
             return iter({slug(k): str(v)[:5000] for k, v in (values or {}).items() if v is not None}.items())
 
         if run_id not in self._deleted:
-            metrics = [Metric(*point) for point in points or ()]
+            metrics = [Metric(key, _rounded(value), ms, step) for key, value, ms, step in points or ()]
             pairs = [Param(*pair) for pair in texts(params)], [RunTag(*pair) for pair in texts(tags)]
             self.client.log_batch(run_id, metrics, *pairs, synchronous=True)
 
@@ -182,9 +182,9 @@ class View:
         run_id, row, winner = (
             self.run_ids[task.key],
             standing.describe(),
-            Winner.read(self.files, standing.best),
+            Winner(standing.best, self.files),
         )
-        metrics = {"gflops": row["gflops"], "speedup_over_default": row["speedup"], "spread": row["spread"]}
+        metrics = {"gflops": row["gflops"], "speedup": row["speedup"], "spread": row["spread"]}
         metrics["latency_us"] = row["latency_s"] * 1e6
         tags = {f"best.{name}": value for name, value in json.loads(row["decisions"] or "{}").items()}
         with tempfile.TemporaryDirectory() as folder:
@@ -214,6 +214,11 @@ def catch_up(client: MlflowClient, experiment_id: str, files: Files) -> Iterator
                 view.open_runs()
                 view.update(dead=files.folder is not None)
                 yield job
+
+
+def _rounded(value: float) -> float:
+    """MLflow's tables show every digit."""
+    return value if isinstance(value, int) else float(f"{value:.5g}")
 
 
 def _state(job: Job) -> str:
