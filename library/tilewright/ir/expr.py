@@ -90,6 +90,7 @@ class Expr:
     ) -> Expr:
         """Rebuild from the leaves up, passing each index through `index` and each new node through `node`."""
         done: dict[int, Expr] = {}
+        results: set[int] = set()
 
         def lookups(e: Index) -> Index:
             if node is None or not any(isinstance(atom, Lookup) for atom in e.atoms()):
@@ -118,7 +119,10 @@ class Expr:
                     new = IndexValue(at(of), dtype)
                 case _:
                     new = e
-            done[id(e)] = new = node(new) if node else new
+            if node and id(new) not in results:  # it may have folded to a child, which has had its turn
+                new = node(new)
+            results.add(id(new))
+            done[id(e)] = new
             return new
 
         return visit(self)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from tilewright.ir.expr import Buffer, Cast, Const, Expr, Load, Op, Select, op
-from tilewright.ir.index import Var
+from tilewright.ir.index import Index, Var
 from tilewright.ir.program import Block, Call, Loop, Node, Path, PrimFunc, leaves
 from tilewright.lower.accumulators import Accumulator, accumulator
 from tilewright.lower.allocation import places
@@ -16,6 +16,13 @@ from tilewright.schedule.reductions import fill
 def lower(func: PrimFunc, constants: Collection[Buffer] = ()) -> FlatFunc:
     """Derive storage, start values and accumulators. Work that reads only `constants` goes to `prepare`."""
     return _Lowering(func).function(constants)
+
+
+def place_in(block: Block, buffer: Buffer) -> tuple[Index, ...] | None:
+    """Where a block is in `buffer`: its access to it, or else to another of the same shape."""
+    accesses = [*(load for load in block.loads if not load.operands), Load(block.buffer, block.at)]
+    alike = [access for access in accesses if access.buffer.shape == buffer.shape]
+    return min(alike, key=lambda access: access.buffer is not buffer).at if alike else None
 
 
 def _has_structural_zero(value: Expr) -> bool:
@@ -99,7 +106,7 @@ class _Lowering:
 
     def value(self, block: Block, value: Expr) -> Expr:
         def flat(e: Expr) -> Expr:
-            if not isinstance(e, Load) or e.buffer not in self.places:  # a fold shows a flat load again
+            if not isinstance(e, Load):
                 return e
             place = self.places[e.buffer]
             return Load(place.flat, (place.address(e.at),))
@@ -110,14 +117,24 @@ class _Lowering:
         definition, place = block.definition, self.places[block.buffer]
         value, reducer = self.value(block, definition.value), definition.reducer
         padded = reducer == "add" and _has_structural_zero(definition.value)
+        ahead = tuple(self.prefetches(block))
         if found := self.accumulators.get(block):
             idle = not any(g.vars & block.reduce_loops and g.vars & _lanes(found.path) for g in block.guards)
-            return Store(found.buffer, found.at, value, block.guards, reducer, idle, padded)
+            return Store(found.buffer, found.at, value, block.guards, reducer, idle, padded, ahead)
         if reducer and definition.init and block.initialises and not block.reduce_loops:
             value, reducer = op(reducer, self.value(block, definition.init), value), None
-        return Store(
-            place.flat, place.address(block.at), value, block.guards, reducer, False, padded and bool(reducer)
-        )
+        padded = padded and bool(reducer)
+        return Store(place.flat, place.address(block.at), value, block.guards, reducer, False, padded, ahead)
+
+    def prefetches(self, block: Block) -> Iterator[tuple[Buffer, Index]]:
+        """The annotation "prefetch" lists (parameter's position, elements ahead of this block's place in it)."""
+        hints = block.annotations.get("prefetch")
+        for hint in hints if isinstance(hints, tuple | list) else ():
+            match hint:
+                case (int(n), int(distance)) if 0 <= n < len(self.func.params) and abs(distance) < 1 << 40:
+                    param = self.func.params[n]
+                    if (at := place_in(block, param)) is not None:
+                        yield self.places[param].flat, self.places[param].address(at) + distance
 
 
 def _lanes(path: Path) -> set[Var]:

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tilewright.ir.expr import Expr, Holds, holds
-from tilewright.ir.index import Index, Lookup, Var, const, maximum, minimum
+from tilewright.ir.index import Atom, Index, Lookup, Min, Var, const, linear, maximum, minimum, rebuild
 from tilewright.lower.flat import Allocate, Case, For, Invoke, Statement, Store, Switch, stores, walk
 
 MAX_VERSIONS = 36
@@ -50,7 +50,8 @@ class _Borders:
         """The store's tests, by key."""
         if store not in self.found:
             self.found[store] = found = {}
-            for test in (*store.guards, *(e.test for e in store.value.walk() if isinstance(e, Holds))):
+            padding = [e.test for e in store.value.walk() if isinstance(e, Holds)]
+            for test in (*store.guards, *padding, *_clamps(store.value)):
                 if parts := self.split(test):
                     found.setdefault(parts[0], []).append(test)
         return self.found[store]
@@ -111,7 +112,17 @@ class _Borders:
         if len(cases) > budget:
             return self.body(body, bound, budget, done)
         share = budget // max(1, len(cases))
-        return (Switch(key, tuple(replace(c, body=self.body(c.body, bound, share, done)) for c in cases)),)
+        # Settling one side of a clamp can bare the other, which has the same key.
+        clamps = sum(len(_clamps(store.value)) for store in stores(body))
+        for n, case in enumerate(cases):
+            bared = sum(len(_clamps(store.value)) for store in stores(case.body)) < clamps
+            cases[n] = replace(case, body=self.body(case.body, bound, share, done - {key} if bared else done))
+        return (Switch(key, tuple(cases)),)
+
+
+def _clamps(value: Expr) -> list[Index]:
+    """For each minimum in an address, the test for its second side being the one."""
+    return [atom.a - atom.b for load in value.loads for atom in load.at[0].atoms() if isinstance(atom, Min)]
 
 
 def _assuming(body: Body, values: dict[Index, Index]) -> Body:
@@ -120,6 +131,14 @@ def _assuming(body: Body, values: dict[Index, Index]) -> Body:
     def node(e: Expr) -> Expr:
         return holds(values[e.test]) if isinstance(e, Holds) and e.test in values else e
 
+    def settled(atom: Atom) -> Index:
+        if isinstance(atom, Min) and (gap := values.get(atom.a - atom.b)) and (gap.lo >= 0 or gap.hi <= 0):
+            return index(atom.b if gap.lo >= 0 else atom.a)
+        return rebuild(atom, index, lambda value: value)
+
+    def index(e: Index) -> Index:
+        return linear([(settled(atom), c) for atom, c in e.terms], e.const)
+
     kept: list[Statement] = []
     for statement in body:
         match statement:
@@ -127,9 +146,9 @@ def _assuming(body: Body, values: dict[Index, Index]) -> Body:
                 guards = tuple(g for g in (values.get(guard, guard) for guard in guards) if g.lo < 0)
                 if all(guard.hi >= 0 for guard in guards):
                     tested = any(isinstance(e, Holds) and e.test in values for e in value.walk())
-                    kept.append(
-                        replace(statement, guards=guards, value=value.rewrite(node) if tested else value)
-                    )
+                    value = value.rewrite(node) if tested else value
+                    value = value.rewrite(index=index) if _clamps(value) else value
+                    kept.append(replace(statement, guards=guards, value=value))
             case Switch(on, cases):
                 if live := tuple(replace(c, body=new) for c in cases if (new := _assuming(c.body, values))):
                     kept.append(Switch(on, live))

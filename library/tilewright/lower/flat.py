@@ -27,6 +27,7 @@ class Store:
     reducer: str | None = None
     idle_lanes: bool = False
     padded: bool = False
+    prefetch: tuple[tuple[Buffer, Index], ...] = ()  # places to ask the cache for; they need not exist
 
     @property
     def body(self) -> tuple[Statement, ...]:

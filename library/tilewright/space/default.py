@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from typing import Any
 
 from tilewright.errors import ScheduleError
 from tilewright.ir.module import IRModule
@@ -18,8 +19,13 @@ from tilewright.target import Target
 _RULES: tuple[Callable[[Target], list[ScheduleRule]], ...] = (ScheduleRule.create, lambda _: [AutoInline()])
 
 
-def default_schedule(program: PrimFunc | IRModule, target: str | Target = "llvm") -> Schedule:
-    """The likeliest decisions of the first rules that take the program; at worst, the postprocs alone."""
+def default_schedule(
+    program: PrimFunc | IRModule, target: str | Target = "llvm", decisions: Mapping[str, Any] | None = None
+) -> Schedule:
+    """The likeliest decisions of the first rules that take the program; at worst, the postprocs alone.
+
+    `decisions` are kept where they are on offer, which adapts the schedule of a nearby shape.
+    """
     context = Context(program, Target.parse(target).resolved())
 
     def finished(sch: Schedule) -> bool:
@@ -35,7 +41,9 @@ def default_schedule(program: PrimFunc | IRModule, target: str | Target = "llvm"
 
     for rules in _RULES:
         with suppress(ScheduleError):
-            sch = PostOrderApply(rules(context.target)).sample(program, context.target, greedy=True)
+            sch = PostOrderApply(rules(context.target)).sample(
+                program, context.target, 0, decisions, greedy=True
+            )
             if sch is not None and finished(sch):
                 return sch
     finished(sch := Schedule(program, 0, greedy=True))

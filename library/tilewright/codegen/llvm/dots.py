@@ -134,6 +134,13 @@ def emit(v: Values, loop: For) -> bool:
     loads = [load for factor in factors for load in factor.loads[:1]]
     forms = [_OFFSET, *loads, *(op("xor", cast(load, "uint8"), _OFFSET) for load in loads)]
     plain = all(factor in forms for factor in factors)
+    name = (
+        name
+        if depth * dtypes.itemsize(factors[0].dtype)
+        == 4
+        == dtypes.itemsize(dtypes.arithmetic(store.buffer.dtype))
+        else None
+    )
     if not name or not plain or any(load.at[0].coefficient(k) != 1 or load.operands for load in loads):
         return False
     masks = set()

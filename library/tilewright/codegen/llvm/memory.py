@@ -97,6 +97,11 @@ def store(b: Builder, buffer: Buffer, pointer: Value, value: Value, mask: Mask) 
     b.remember(_key(b, buffer, pointer, lanes, mask), value, b.depth)
 
 
+def prefetch(b: Builder, pointer: Value) -> None:
+    """Ask for a line of data to be read into every level of cache. It cannot fault."""
+    b.effect(b.call_text("llvm.prefetch.p0", "void", [pointer, *(constant(n, "i32") for n in (0, 3, 1))]))
+
+
 def store_interleaved(
     b: Builder, buffer: Buffer, pointer: Value, parts: Sequence[Value], masks: Sequence[int]
 ) -> None:

@@ -150,6 +150,9 @@ class Statements:
     def write(self, store: Store) -> None:
         b, v, buffer, reducer = self.b, self.v, store.buffer, store.reducer
         at, mask, dtype, lanes = v.resolve(store.at), v.mask, store.buffer.dtype, v.lanes
+        for wanted, index in store.prefetch:
+            if (place := v.resolve(index)).stride == 1:
+                memory.prefetch(b, v.pointer(wanted, place))
         if buffer in v.registers:
             old = b.slots.get((buffer, at.offset))
             if reducer and old is None:  # under a guard that is never true

@@ -20,7 +20,7 @@ HORIZONTAL_COST = 7
 MAX_VECTORS = 8
 MAX_ROWS = 16
 FAR_BYTES = 12  # from beyond a core's own caches, in the time of one instruction
-NEAR_BYTES = 150  # from L2, mostly hidden behind arithmetic
+NEAR_BYTES = 300  # from L2, mostly hidden behind arithmetic
 STREAM_START = 384  # what it costs to begin a new run of consecutive bytes, in bytes
 
 
@@ -33,6 +33,7 @@ class Reduction(NamedTuple):
     operations: int
     lanes: int
     cpu: Cpu
+    threads: int
     dotted: bool  # each lane sums a few terms at a time, so the lanes must be spatial
 
     def footprint(self, n: int) -> int:
@@ -93,7 +94,7 @@ def _tile_cost(r: Reduction, tile: Tile) -> float:
     counts = [ceil_div(a.extent, sizes.get(n, 1)) for n, a in enumerate(r.axes)]
     accumulators, updates, rounds = math.prod(held.values()), math.prod(steps), math.prod(counts)
     loads = copies = 0.0
-    live = []
+    live, kept = [], 0
     for n, stride in enumerate(vector.strides[:-1]):
         moves = [axis.strides[n] != 0 for axis in r.axes]
         cost = access_cost(stride, r.lanes)
@@ -105,7 +106,10 @@ def _tile_cost(r: Reduction, tile: Tile) -> float:
             cost *= 4
         loads += cost * math.prod(step if move else count for step, count, move in zip(steps, counts, moves))
         live += [operands] * (operands < accumulators)
-    spare = r.cpu.registers - accumulators - min(live, default=0) - 1 - min(r.operations - 1, 6)
+        # Where a window slides along the rows, what one row loaded stays in a register for the next.
+        slides = apart and stride and any(a.reduces and a.strides[n] == apart for a in r.axes)
+        kept += operands if slides else 0
+    spare = r.cpu.registers - accumulators - kept - min(live, default=0) - 1 - min(r.operations - 1, 6)
     if spare < 0 and accumulators > 1:
         return math.inf
     results = math.prod(step for step, axis in zip(steps, r.axes) if not axis.reduces)
@@ -116,9 +120,22 @@ def _tile_cost(r: Reduction, tile: Tile) -> float:
         if vector.strides[-1] == 1
         else TRANSPOSE_COST + 3
     )
+    if tile.row != NONE and not vector.reduces:  # each row of a tile is a stream of its own
+        gap = abs(r.axes[tile.row].strides[-1] or 0) * r.sizes[-1]
+        stored += tile.rows * tile.planes * (0.25 if gap > 512 else 0.1) * (1 + (counts[tile.vector] > 1))
+    # Rows that move an address irregularly are phases or gathers: each needs its own tests and pointers.
+    irregular = any(
+        None in r.axes[axis].strides for axis, size in held.items() if axis != tile.vector and size > 1
+    )
+    pieces = math.prod(count for count, axis in zip(counts, r.axes) if not axis.reduces)
+    idle = ceil_div(pieces, r.threads) * r.threads / pieces
     ragged = sum(r.axes[axis].extent % size > 0 for axis, size in sizes.items() if r.axes[axis].extent > size)
     inner = max(updates * r.operations, loads, LATENCY * rounds) + 0.3 * loads + 0.5 * rounds
-    return (inner + copies + results * stored) * (1 + 0.01 * ragged + 0.0004 * accumulators)
+    return (
+        (inner + copies + results * stored)
+        * idle
+        * (1 + 0.5 * irregular + 0.01 * ragged + 0.0004 * accumulators)
+    )
 
 
 class Roles(NamedTuple):
@@ -157,10 +174,10 @@ def cut(counts: list[int], chunks: int) -> list[int]:
 
 
 @functools.lru_cache(maxsize=4096)
-def blockings(r: Reduction, tile: Tile, compute: float, threads: int) -> Table:
+def blockings(r: Reduction, tile: Tile, compute: float) -> Table:
     """Rows of (tiles of the column in a task, tasks along the sweep, passes over the reduction)."""
     column, panel, batch, sweep, deepest = roles(r, tile)
-    sizes = tile.sizes(r.lanes)
+    sizes, threads = tile.sizes(r.lanes), r.threads
     count = {n: ceil_div(axis.extent, sizes.get(n, 1)) for n, axis in enumerate(r.axes)} | {NONE: 1}
     batches, sweeps = math.prod(count[a] for a in batch), [count[a] for a in sweep]
     depth = math.prod(axis.extent for axis in r.axes if axis.reduces)
@@ -210,7 +227,7 @@ def blockings(r: Reduction, tile: Tile, compute: float, threads: int) -> Table:
                 traffic += total * scattered / speed
             if store and steps > 1:
                 near = total / batches / strips / pieces < r.cpu.l2 * 0.4
-                traffic += (steps - 1) * total * (1 / 24 if near else 2 * scattered / speed)
+                traffic += (steps - 1) * total * (1 / 12 if near else 2 * scattered / speed)
         tasks = batches * strips * pieces
         busiest = min(
             1.0, ceil_div(tasks, threads) * width * swept / (batches * count[column] * math.prod(sweeps))

@@ -27,11 +27,7 @@ def schedule_map(nest: Nest, ask: Schedule | None, label: str) -> list[LoopRV]:
         outer[rows], copies = nest.split(loops[rows], lanes)
         outer[vector], vectors = nest.split(loops[vector], lanes)
         # Walking along the rows that are read keeps few of them open; along those written, few of these.
-        if (
-            not short
-            and decide(ask, f"{label}.walk", ("reads", "writes"), (1, 1.2) if vector > rows else (1.2, 1))
-            == "reads"
-        ):
+        if not short and decide(ask, f"{label}.walk", ("reads", "writes"), (1.2, 1)) == "reads":
             inner, outer[rows] = outer[rows], []
             if inner and (width := decide(ask, f"{label}.block", (2, 4, 16, 1024), (1, 2, 1, 1))) < extent_of(
                 inner[0]

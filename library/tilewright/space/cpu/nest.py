@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tilewright.ir.expr import Buffer, Holds, IndexValue
-from tilewright.ir.index import Div, Index, Mod, Var, flatten
+from tilewright.ir.index import Div, Index, Min, Mod, Var, atom_index, flatten, linear
 from tilewright.ir.program import Block, PrimFunc
 from tilewright.lower.loops import lanes_for
 from tilewright.schedule import BlockRV, LoopRV, Schedule
@@ -63,6 +63,9 @@ class Nest:
         """Indices that matter for more than their address."""
         block = self.block
         found = [e.indices[0] for e in block.definition.value.walk() if isinstance(e, Holds | IndexValue)]
+        found += [
+            a.a - a.b for l in block.definition.loads for e in l.at for a in e.atoms() if isinstance(a, Min)
+        ]
         return [*block.guards, *(e.substitute(block.bound) for e in found)]
 
     def split_periods(self) -> None:
@@ -126,8 +129,17 @@ def extent_of(loop: LoopRV) -> int:
 
 
 def address(func: PrimFunc, buffer: Buffer, at: tuple[Index, ...]) -> Index:
-    layout = func.storage_of(buffer).layout
+    """An element's address away from the borders, where no clamp holds it back."""
+    layout, at = func.storage_of(buffer).layout, tuple(map(_unclamped, at))
     return flatten(layout(at), [e.hi + 1 for e in layout.indices]) if layout else flatten(at, buffer.shape)
+
+
+def _unclamped(index: Index) -> Index:
+    if not any(isinstance(atom, Min) for atom, _ in index.terms):
+        return index
+    sides = [max(a.a, a.b, key=lambda e: e.hi - e.lo) if isinstance(a, Min) else None for a, _ in index.terms]
+    parts = [(_unclamped(e) if e else atom_index(atom), c) for e, (atom, c) in zip(sides, index.terms)]
+    return linear(parts, index.const)
 
 
 def access_cost(stride: int | None, lanes: int) -> float:

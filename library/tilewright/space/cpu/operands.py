@@ -32,7 +32,9 @@ def feed(t: Tiling, n: int, load: Load) -> BlockRV | None:
     local = 2 if copies == 1 else 0.7 / math.sqrt(copies)
     local *= t.place is not None and boxed and not constant
     axis, odds = _packing(t, n, load, constant)
-    where = t.decide(f"pack{n}", {"no": 1 / odds, "whole": 0.9, "task": local}) if odds else "no"
+    where = (
+        t.decide(f"pack{n}", {"no": min(3, 1 / odds), "whole": 0.9, "task": local * 0.6}) if odds else "no"
+    )
     if where != "no":
         stage = stage or sch.cache_read(t.nest.handle, load.buffer.name, "global", [t.nest.handle])
         _lay_out(t, stage, load, axis)
@@ -67,12 +69,12 @@ def _packing(t: Tiling, n: int, load: Load, constant: bool) -> tuple[int, float]
     if vector.strides[n] != 1:
         return axis, 50 if t.heavy or constant or reuse > 2 else 0.6
     width = min(vector.extent, sizes[axis]) * shape.sizes[n]
-    if constant and step > width:
+    if constant:
         return axis, 20
     if reuse < 3 or not t.heavy:
         return NONE, 0
     # Rows a power of two apart fall into few cache sets, and a caller's rows need not be aligned.
-    return axis, (1 if step <= width or reuse < 10 else 5) * (2 if step % 1024 == 0 else 1)
+    return axis, reuse / (60 if step <= width else 12 if step % 1024 == 0 else 25)
 
 
 def _lay_out(t: Tiling, stage: BlockRV, load: Load, axis: int) -> None:

@@ -7,18 +7,21 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from tilewright.errors import ScheduleError
+from tilewright.ir.index import flatten
 from tilewright.ir.program import Block
+from tilewright.lower import place_in
 from tilewright.schedule import BlockRV, LoopRV, Schedule
 from tilewright.space import stages
 from tilewright.space.cpu.chains import slabs
 from tilewright.space.cpu.maps import schedule_map
-from tilewright.space.cpu.nest import Nest, share
+from tilewright.space.cpu.nest import Nest, extent_of, share, var_of
 from tilewright.space.cpu.reductions import Tiling
 from tilewright.space.parts import Context, Postproc, ScheduleRule
 
 # Work, in bytes of vector operations, below which waking other threads costs more than it saves.
 PARALLEL_WORK = 250_000
 MAX_COPIES = 1024
+MIN_PREFETCHED = 256 << 10
 
 
 def _threads(context: Context, sch: Schedule, label: str, work: int) -> int:
@@ -103,6 +106,7 @@ class FuseAndTile(ScheduleRule):
         loops[axis] = sch.split(loops[axis], [None, size])[0]
         for name in members:
             sch.compute_at(sch.get_block(name), loops[axis], preserve_unit_loops=True)
+        _prefetch(sch, label, [last, *members], loops)
         for name in (last, *members):
             if name not in self.done:
                 self.unit(sch, name, top=False)
@@ -140,6 +144,28 @@ class FuseAndTile(ScheduleRule):
             share(sch, cpu, tiling.tasks, whole=True)
         if name not in self.done:
             self.unit(sch, name, top)
+
+
+def _prefetch(sch: Schedule, label: str, chain: list[str], loops: list[LoopRV]) -> None:
+    """Have the busiest block of a chain fetch the next slab, since the others would only wait for memory."""
+    func, steps = sch.func, [var_of(loop) for loop in loops if extent_of(loop) > 1]
+    blocks = [func.blocks[name] for name in chain]
+    if not steps or any(stages.is_contraction(block.definition) for block in blocks):
+        return
+    hints: dict[str, list[tuple[int, int]]] = {}
+    for n, param in enumerate(func.params):
+        users = [m for m, block in enumerate(blocks) if param in (*block.reads, block.buffer)]
+        # An output is best fetched while an earlier block runs, for this same slab.
+        hosts = [b for b in blocks[param is blocks[0].buffer :] if place_in(b, param)]
+        if users and hosts and param.nbytes >= MIN_PREFETCHED:
+            host = max(hosts, key=lambda block: stages.work(block.definition))
+            ahead = flatten(place_in(host, param) or (), param.shape).coefficient(steps[-1])
+            if ahead:
+                hints.setdefault(host.name, []).append((n, 0 if param is blocks[0].buffer else ahead))
+    wanted = sch.choose(f"{label}.prefetch", ("none", "inputs", "all"), (1, 1, 1.5)) if hints else "none"
+    for name, found in hints.items() if wanted != "none" else ():
+        if found := [hint for hint in found if hint[1] or wanted == "all"]:
+            sch.annotate(sch.get_block(name), "prefetch", found)
 
 
 def _attempt(step: Callable[[LoopRV], None], loop: LoopRV) -> None:

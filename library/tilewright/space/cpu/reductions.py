@@ -35,7 +35,7 @@ class Tiling:
     copies, feeders and epilogue that it placed, each of which still needs its own loops scheduled."""
 
     def __init__(self, nest: Nest, label: str, threads: int) -> None:
-        self.nest, self.sch, self.label, self.threads = nest, nest.sch, label, threads
+        self.nest, self.sch, self.label = nest, nest.sch, label
         self.tasks: list[LoopRV] = []
         self.helpers: list[BlockRV] = []
         definition, func = nest.block.definition, nest.sch.func
@@ -60,12 +60,13 @@ class Tiling:
             1 if self.dot else cost,
             nest.lanes,
             nest.cpu,
+            threads,
             bool(self.dot),
         )
         row, compute = estimates.tiles(self.shape).draw(self.sch, label, Tile._fields)
         self.tile = Tile(*row)
         self.roles = estimates.roles(self.shape, self.tile)
-        blockings = estimates.blockings(self.shape, self.tile, compute, threads)
+        blockings = estimates.blockings(self.shape, self.tile, compute)
         (self.width, self.chunks, self.passes), _ = blockings.draw(
             self.sch, label, ("strip", "chunks", "passes")
         )
