@@ -48,6 +48,7 @@ class Cluster:
 
         ports = {"dashboard_port": free_port(), "dashboard_agent_listen_port": free_port()}
         head = {"num_cpus": 0, "resources": {"TPU": 0}, "include_dashboard": True, "no_monitor": True}
+        head["_system_config"] = {"enable_metrics_collection": False}
         with session.variables({"HOME": home, "RAY_GRAFANA_HOST": "DISABLED"}):
             self.ray = Cluster(True, head_node_args=head | ports | {"dashboard_host": "127.0.0.1"})
         self.url = f"http://127.0.0.1:{ports['dashboard_port']}"

@@ -45,6 +45,10 @@ QUIET = {
     "local_fs_monitor_interval_ms": 10_000,
     "worker_niceness": 0,
 }
+# A raylet ends when its agent does, so something has to stand in for it.
+_OUTWAIT_PARENT = (
+    "import os, time; p = os.getppid(); any(time.sleep(0.5) or os.getppid() != p for _ in iter(int, 1))"
+)
 
 
 class ClusterError(TilewrightError):
@@ -82,21 +86,32 @@ def short_folder() -> Iterator[Path]:
 @contextlib.contextmanager
 def lean_nodes(*, logs: bool) -> Iterator[None]:
     """Nodes started in here have no dashboard, autoscaler or metrics agent: seconds saved, and idle load."""
-    from ray._private import node, ray_constants, utils
+    from ray._private import node, ray_constants, services, utils
 
-    skipped = ["start_api_server", "start_monitor"] + ([] if logs else ["start_log_monitor"])
-    start_raylet = node.Node.start_raylet
+    raylet: Any = sys.modules["ray._raylet"]
+    start_raylet, python_for = (
+        node.Node.start_raylet,
+        services._build_python_executable_command_memory_profileable,
+    )
 
-    def without_waiting(self: Any, *args: Any) -> None:
-        """-1 says that a port is unused. A raylet waits for the others, and gives up on a busy machine."""
-        self._ray_params.update(metrics_agent_port=-1, metrics_export_port=-1, dashboard_agent_listen_port=-1)
+    def without_agent_ports(self: Any, *args: Any) -> None:
+        for name in ("METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN"):  # -1 stands for unused
+            raylet.persist_port(
+                self.get_session_dir_path(), self.node_id, getattr(raylet, f"{name}_PORT_NAME"), -1
+            )
         start_raylet(self, *args)
 
+    def idle_for_agent(component: str, *args: Any) -> list[str]:
+        is_agent = component == ray_constants.PROCESS_TYPE_DASHBOARD_AGENT
+        return [sys.executable, "-S", "-c", _OUTWAIT_PARENT] if is_agent else python_for(component, *args)
+
+    skipped = ["start_api_server", "start_monitor"] + ([] if logs else ["start_log_monitor"])
     methods: dict[str, Any] = dict.fromkeys(skipped, lambda *_, **__: None)
     with (
         mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),  # in case Ray was imported earlier
         mock.patch.object(utils, "get_dashboard_dependency_error", ImportError),
-        mock.patch.multiple(node.Node, start_raylet=without_waiting, **methods),
+        mock.patch.object(services, python_for.__name__, idle_for_agent),
+        mock.patch.multiple(node.Node, start_raylet=without_agent_ports, **methods),
     ):
         yield
 
