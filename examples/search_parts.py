@@ -1,6 +1,7 @@
 """A user's own rule, postproc, mutator, cost model and search strategy.
 
-Run this file to tune a matmul with all five. A job file names them by import path: "search_parts:TileAndVectorize".
+Run this file to tune a matmul with all five.
+A job file names them by import path: "search_parts:TileAndVectorize".
 """
 
 import math
@@ -41,7 +42,7 @@ class FitsRegisters(Postproc):
 
 
 class Reshape(Mutator):
-    """Doubles one side of the tile and halves the other. A value that is not on offer falls to the nearest."""
+    """Doubles one side of the tile and halves the other. A value not on offer falls to the nearest."""
 
     def apply(self, trace):
         decisions = trace.named_decisions()

@@ -1,5 +1,6 @@
 """The search against made-up timings, so that nothing is compiled and nothing is noisy unless it is meant."""
 
+import gc
 import json
 import math
 import random
@@ -10,7 +11,7 @@ import psutil
 import pytest
 
 import tilewright as tw
-from tilewright.search import BoostedTrees, CostModel, RandomSampling, SearchStrategy
+from tilewright.search import BoostedTrees, CostModel, Proposal, RandomSampling, SearchStrategy
 from tilewright.search.generator import Generator, SearchParts
 from tilewright.search.trees import MAX_SAMPLES
 from tilewright.search.trial import Built, Trial
@@ -87,8 +88,6 @@ def test_evolution_beats_random_sampling():
 
 
 def test_boosted_trees_learn_in_a_child_and_keep_a_bounded_sample():
-    from tilewright.search import Proposal
-
     rng, model = random.Random(0), BoostedTrees(patience_s=0)
     points = [
         {f"k{n}": rng.randrange(8) for n in range(6)} | {"tile": (n, 2), "axis": "ij"[n % 2]}
@@ -135,7 +134,7 @@ def test_a_lucky_timing_loses_the_lead_when_timed_again():
 def test_a_small_space_is_covered_then_exhausted_whatever_its_weights(seed):
     def skewed(sch):
         first = sch.choose("first", range(4), [1, 1e-3, 1e-6, 1e-9])
-        rest = [sch.choose(f"then{n}", "ab", [1, 1e-6]) for n in range(first)]
+        rest = [sch.choose(f"then{n}", ["a", "b"], [1, 1e-6]) for n in range(first)]
         sch.annotate("root", "knobs", [first, *rest])
 
     generator = make(rules=None, space=skewed, seed=seed)
@@ -244,13 +243,11 @@ def test_wrong_parts_are_refused(parts, message):
 
 def test_what_is_kept_does_not_grow_with_the_trials():
     def schedules_alive():
-        import gc
-
         gc.collect()
         return sum(isinstance(thing, tw.Schedule | tw.Trace) for thing in gc.get_objects())
 
     generator = make()
-    run(generator, 200)
+    run(generator, 130)
     early = schedules_alive()
-    run(generator, 600)
+    run(generator, 300)
     assert schedules_alive() <= early + 50

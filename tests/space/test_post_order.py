@@ -1,6 +1,6 @@
 import json
 import random
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import permutations
 
 import pytest
@@ -148,6 +148,20 @@ def test_rules_get_a_resolved_context_and_clones_keep_their_own():
     assert space.rules[0].context.func is one and twin.rules[0].context.func is other
     assert {"cpu", "triple", "l1"} <= dict(space.rules[0].context.target.options).keys()
     assert space.rules[0].context.target.cpu.threads == 3
+
+
+def test_a_frozen_dataclass_can_be_a_rule():
+    @dataclass(frozen=True)
+    class Split(ScheduleRule):
+        name: str
+        factor: int
+
+        def apply(self, sch, block):
+            sch.split(sch.get_loops(block)[0], [None, self.factor])
+            return [sch]
+
+    [sch] = PostOrderApply([Split("eights", 8)]).clone().generate(chain("a"))
+    assert [loop.extent for loop in sch.func.paths["a"]] == [8, 8, 64]
 
 
 def test_misuse_is_refused():

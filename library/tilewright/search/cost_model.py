@@ -36,6 +36,8 @@ class CostModel(Part):
     """Ranks `oversample` proposals for each one that is built. This base class has no opinion."""
 
     oversample = 3
+    progress = 0.0
+    """The share of the budget that is spent, as of each `predict`."""
 
     def update(self, proposals: Sequence[Proposal], latencies_s: Sequence[float]) -> None:
         """Learn from trials. A failure's latency is infinite. A proposal that is timed again comes again."""
@@ -52,7 +54,8 @@ class BoostedTrees(CostModel):
     """XGBoost over the named decisions, in a child process so that its imports stay out of this one.
 
     The child takes about 0.3 s to start, so a search gets it only once it has `min_samples` and has gone on
-    for `patience_s`. It works only while it is waited for, and so never while a kernel is being timed.
+    for `patience_s`, and only with half its budget left. It works only while it is waited for, and so never
+    while a kernel is being timed.
     """
 
     oversample = 12
@@ -78,7 +81,7 @@ class BoostedTrees(CostModel):
     def predict(self, proposals: Sequence[Proposal]) -> Sequence[float] | None:
         if self._worker is None:
             waited = time.monotonic() - (self._first or time.monotonic())
-            if len(self._unsent) < self.min_samples or waited < self.patience_s:
+            if len(self._unsent) < self.min_samples or waited < self.patience_s or self.progress > 0.5:
                 return None
             self._worker = Worker(Trees, self.context.rng.randrange(1 << 31))
         try:

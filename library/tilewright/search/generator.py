@@ -43,6 +43,7 @@ from tilewright.search.trial import (
 )
 from tilewright.space import Context, Postproc, SpaceError
 from tilewright.space.default import default_schedule
+from tilewright.space.parts import name_of
 from tilewright.space.post_order import Walk
 from tilewright.target import Target
 
@@ -194,7 +195,7 @@ class Generator:
         if (item := next(self._proposals, None)) is None:
             self._proposals = iter(self._parts.strategy.propose(self._search))
             if (item := next(self._proposals, None)) is None:
-                self.exhausted = f"strategy {self._parts.strategy.name} has nothing more to propose"
+                self.exhausted = f"strategy {name_of(self._parts.strategy)} has nothing more to propose"
                 return None
         if not isinstance(item, Proposal | Mapping):
             raise SpaceError(f"a strategy must propose dicts of decisions, not {item!r:.60}")
@@ -246,7 +247,7 @@ class Generator:
         if all(step.kind.name != "EnterPostproc" for step in walk.sch.trace.instructions):
             walk.sch.enter_postproc()
         for postproc in postprocs:
-            walk.part = f"postproc {postproc.name}"
+            walk.part = f"postproc {name_of(postproc)}"
             if not postproc.apply(walk.sch):
                 raise _Discarded
         return walk.sch
@@ -330,7 +331,7 @@ class Generator:
                 latencies = [member.latency_s if member.timings else math.inf for member in lessons]
                 search.cost_model.update([member.proposal for member in lessons], latencies)
         except Exception as error:
-            self._faults += filter(None, [self._fault(f"cost model {search.cost_model.name}", error)])
+            self._faults += filter(None, [self._fault(f"cost model {name_of(search.cost_model)}", error)])
 
 
 def _text(trace: Trace) -> str:

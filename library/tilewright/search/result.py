@@ -19,7 +19,7 @@ from tilewright.runtime.kernel import Kernel
 from tilewright.schedule import Trace
 from tilewright.search.session import Tuning
 from tilewright.search.tasks import assemble, load_trace
-from tilewright.search.trial import RULE_ERROR, Trial, TuneError
+from tilewright.search.trial import BUILD_TIMEOUT, RULE_ERROR, Trial, TuneError
 from tilewright.target import Target
 
 
@@ -82,7 +82,8 @@ def _outcome(latency_s: float | None, trials: int, exhausted: str | None) -> str
 
 
 def conclude(program: PrimFunc | IRModule, target: Target, tunings: Sequence[Tuning]) -> TuneResult:
-    module, results = as_module(program), {tuning.task.names[0]: _task_result(tuning) for tuning in tunings}
+    module = as_module(program)
+    results = {tuning.task.names[0]: _task_result(tuning, len(module) == 1) for tuning in tunings}
     if failed := [t.error for result in results.values() for t in result.trials if t.status == RULE_ERROR]:
         warnings.warn(f"{len(failed)} of the trials failed; in the first, {failed[0]}", stacklevel=3)
     if len(module) > 1:
@@ -94,9 +95,13 @@ def conclude(program: PrimFunc | IRModule, target: Target, tunings: Sequence[Tun
     return TuneResult(kernel, load_trace(trial.trace), trial.latency_s, results)
 
 
-def _task_result(tuning: Tuning) -> TaskResult:
+def _task_result(tuning: Tuning, alone: bool) -> TaskResult:
+    """In a module, a function that only lacked time keeps its default schedule."""
     task, generator, trials = tuning.task, tuning.generator, tuning.trials
-    if tuning.winner is None and (trials or generator.discarded or generator.exhausted):
+    failed = (
+        any(trial.status != BUILD_TIMEOUT for trial in trials) or generator.discarded or generator.exhausted
+    )
+    if tuning.winner is None and (failed or alone):
         raise TuneError(f"no valid kernel for {task.func.name}: {tuning.why_nothing_ran()}")
     best = tuning.winner[1] if tuning.winner else None
     trace, latency_s, spread = (load_trace(best.trace), best.latency_s, best.spread) if best else (None,) * 3

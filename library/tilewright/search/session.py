@@ -94,9 +94,12 @@ class Session:
     # The search
 
     def _batch(self) -> int:
-        """Small until every task has had a turn."""
-        waiting = len(self._tunings) > 1 and not all(t.trials or t.generator.exhausted for t in self._tunings)
-        return min(_MAX_BATCH, self._builder.processes * (1 if waiting else _BATCH_PER_PROCESS))
+        """Small until every task has had a turn. Then it grows, as cores idle at the end of a batch."""
+        processes, made = self._builder.processes, [len(tuning.trials) for tuning in self._tunings]
+        if len(made) > 1 and not all(t.trials or t.generator.exhausted for t in self._tunings):
+            return processes
+        most = min(_MAX_BATCH, max(2, (self._trials or 2 * _MAX_BATCH) // 2))  # so that there is feedback
+        return min(most, max(_BATCH_PER_PROCESS * processes, sum(made) // (4 * len(made))))
 
     def _round(self, tuning: Tuning, count: int) -> None:
         self._runner.switch(tuning.script)

@@ -16,6 +16,7 @@ from tilewright.search.cost_model import CostModel, Proposal
 from tilewright.search.trial import Candidate, Decisions, decisions_key
 from tilewright.space import Mutator, Part, SpaceError
 from tilewright.space.mutators import neighbours
+from tilewright.space.parts import name_of
 
 _DOUBT = 0.02  # how much a single timing is expected to flatter a candidate that leads
 
@@ -82,18 +83,21 @@ class Search:
             if isinstance(changed := mutator.apply(trace), Trace):
                 return changed
             if changed is not None:
-                raise SpaceError(f"mutator {mutator.name} must return a Trace or None, not {changed!r:.60}")
+                raise SpaceError(
+                    f"mutator {name_of(mutator)} must return a Trace or None, not {changed!r:.60}"
+                )
         return None
 
     def rank(self, proposals: Sequence[Proposal]) -> list[Proposal] | None:
         """Most promising first, or None if the cost model has no opinion."""
+        object.__setattr__(self.cost_model, "progress", self.progress)
         costs = (
             self.cost_model.predict([self.bind(proposal) for proposal in proposals]) if proposals else None
         )
         if costs is None:
             return None
         if len(costs) != len(proposals):
-            name = self.cost_model.name
+            name = name_of(self.cost_model)
             raise SpaceError(f"cost model {name} gave {len(costs)} costs for {len(proposals)} proposals")
         return [proposals[n] for n in sorted(range(len(proposals)), key=costs.__getitem__)]
 
@@ -128,7 +132,7 @@ class Evolution(SearchStrategy):
         if not search.best:
             yield from (self._explore(search) for _ in range(2))
             return
-        exploring = 4 if search.trials < 24 else 0 if search.progress > 0.85 else 1
+        exploring = 7 if search.trials < 24 else 0 if search.progress > 0.85 else 2
         finishing = search.progress > 0.85 or search.stalled > max(32, search.trials // 4)
         steps = list(itertools.islice(self._descend(search), self.round // 2 if finishing else 0))
         bred = self._breed(search, self.round - exploring - len(steps))
@@ -140,7 +144,7 @@ class Evolution(SearchStrategy):
         """A fresh draw, or one decision changed and the later ones left to their heaviest options."""
         rng = search.rng
         trace = self._parent(search).trace if search.best else search.recent[0] if search.recent else None
-        if trace is not None and rng.random() < 0.5 and (changed := search.mutate(trace)):
+        if trace is not None and rng.random() < 0.25 and (changed := search.mutate(trace)):
             before, kept = trace.named_decisions(), {}
             for name, value in changed.named_decisions().items():
                 kept[name] = value

@@ -61,7 +61,7 @@ def assemble(module: IRModule, target: Target, traces: Mapping[str, tuple[PrimFu
 
 
 def translated(trace: Trace, like: PrimFunc, func: PrimFunc) -> Trace:
-    """A trace of `like`, for the same computation under other names. Blocks that steps make are mapped too."""
+    """A trace of `like`, for the same computation under other names. Blocks that steps make count too."""
     names = dict(zip(like.blocks, func.blocks))
     for position, step in enumerate(trace.instructions):
         if step.kind.name == "GetSBlock" and step.attrs[0] not in ("root", *names):

@@ -41,15 +41,10 @@ class Part:
     """Something that a search calls. A subclass needs no call of `super().__init__`."""
 
     context: Context
-    name = "Part"
-    """What errors and counts call it: by default, its class's name."""
-
-    def __init_subclass__(cls) -> None:
-        cls.name = cls.__dict__.get("name", cls.__name__)
 
     def initialize(self, context: Context) -> None:
         """Called before any use for a new function or target. By default, keeps `self.context`."""
-        self.context = context
+        object.__setattr__(self, "context", context)  # a frozen dataclass may be a part too
 
     def clone(self) -> Self:
         """A copy that can be initialised for another task. Shallow: it shares lists and the like."""
@@ -103,6 +98,11 @@ class Mutator(Part):
 
 
 P = TypeVar("P", bound=Part)
+
+
+def name_of(part: object) -> str:
+    """What errors and counts call a part: its `name` if it has one, or else its class's."""
+    return str(getattr(part, "name", type(part).__name__))
 
 
 def checked(part: object, kind: type[P]) -> P:

@@ -13,7 +13,7 @@ from tilewright.errors import ProgramError
 from tilewright.ir.module import IRModule, as_module
 from tilewright.ir.program import Block, PrimFunc
 from tilewright.schedule import BlockRV, Schedule
-from tilewright.space.parts import Context, Part, ScheduleRule, SpaceError, checked
+from tilewright.space.parts import Context, Part, ScheduleRule, SpaceError, checked, name_of
 from tilewright.target import Target
 
 
@@ -113,11 +113,11 @@ def _visit(rule: ScheduleRule, sch: Schedule, function: str, name: str, walk: Wa
     sch.work_on(function)
     if not sch.has_block(name):
         return [sch]
-    walk.sch, walk.part = sch, f"rule {rule.name}"
+    walk.sch, walk.part = sch, f"rule {name_of(rule)}"
     result: object = rule.apply(sch, sch.get_block(name))
     results: list[Any] = [] if result is None else list(result) if isinstance(result, Iterable) else [result]
     if not all(isinstance(item, Schedule) for item in results):
-        raise SpaceError(f"rule {rule.name} must return a list of schedules, not {result!r:.60}")
+        raise SpaceError(f"rule {name_of(rule)} must return a list of schedules, not {result!r:.60}")
     return results
 
 
