@@ -2,8 +2,8 @@
 
     python benchmarks/kernels.py suite --peer FOLDER --tvm TVM_PYTHON --out docs/data
 
-FOLDER holds NAME.py and NAME.json for each of MetaSchedule's winners. With --tune-peer, those that are missing
-are tuned first, which takes minutes each. Every contender is checked, then all are timed in turns.
+FOLDER holds NAME.py and NAME.json for each of MetaSchedule's winners. With --tune-peer, missing ones are
+tuned first, which takes minutes each. Every contender is checked, then all are timed in turns.
 """
 
 from __future__ import annotations

@@ -60,7 +60,7 @@ class _Compound(Atom):
 class Div(_Compound):
     """`of // by`. Made only by `Index.__floordiv__`."""
 
-    __slots__ = __match_args__ = ("of", "by")  # noqa: RUF023
+    __slots__ = __match_args__ = ("of", "by")
 
     def __init__(self, of: Index, by: int) -> None:
         self.of, self.by, self.vars = of, by, of.vars
@@ -74,7 +74,7 @@ class Div(_Compound):
 class Mod(_Compound):
     """`of % by`. Made only by `Index.__mod__`."""
 
-    __slots__ = __match_args__ = ("of", "by")  # noqa: RUF023
+    __slots__ = __match_args__ = ("of", "by")
 
     def __init__(self, of: Index, by: int) -> None:
         self.of, self.by, self.vars = of, by, of.vars
@@ -102,7 +102,7 @@ class Min(_Compound):
 class Lookup(_Compound):
     """An integer value used as an index (a gather). Outside `range(extent)` it is an error at run time."""
 
-    __slots__ = __match_args__ = ("value", "extent")  # noqa: RUF023
+    __slots__ = __match_args__ = ("value", "extent")
 
     def __init__(self, value: Expr, extent: int) -> None:
         self.value, self.extent, self.vars = value, extent, value.vars
@@ -311,7 +311,7 @@ def atom_index(atom: Atom) -> Index:
 
 
 def lookup(value: Expr, extent: int) -> Index:
-    """`value` as an index into a dimension of `extent`. It stays even where only 0 is valid, to be checked."""
+    """`value` as an index into a dimension of `extent`. It stays, to be checked, even if only 0 fits."""
     return Index(((Lookup(value, extent), 1),), 0)
 
 

@@ -127,7 +127,7 @@ class _Lowering:
         return Store(place.flat, place.address(block.at), value, block.guards, reducer, False, padded, ahead)
 
     def prefetches(self, block: Block) -> Iterator[tuple[Buffer, Index]]:
-        """The annotation "prefetch" lists (parameter's position, elements ahead of this block's place in it)."""
+        """The annotation "prefetch" lists (a parameter's position, elements past this block's place)."""
         hints = block.annotations.get("prefetch")
         for hint in hints if isinstance(hints, tuple | list) else ():
             match hint:

@@ -20,8 +20,8 @@ STATIC = ("unroll", "vectorized")
 class Accumulator:
     """Registers that stand in for a block's elements while the loop `path[depth]` runs.
 
-    There is one for each step of the `tile` loops. Under a vector reduce loop there is also one for each step
-    of the `partial` loops, which end with that loop: its lanes, and independent chains that hide latency.
+    There is one for each step of the `tile` loops. Under a vector reduce loop there is also one for each
+    step of the `partial` loops, which end with that loop: its lanes, and chains that hide latency.
     """
 
     block: Block

@@ -7,6 +7,7 @@ one of the few borders, where it has become a constant for each copy and lane.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
@@ -32,7 +33,7 @@ class _Borders:
         self.found: dict[Store, dict[Index, list[Index]]] = {}
 
     def split(self, test: Index) -> tuple[Index, int, Index] | None:
-        """`key, scale, rest` with `test == key * scale + rest`, where only `key` is unknown until run time."""
+        """`key, scale, rest` with `test == key * scale + rest`; only `key` is unknown until run time."""
         if test not in self.splits:
             outer, inner = test.partition(self.static)
             self.splits[test] = None
@@ -49,7 +50,7 @@ class _Borders:
     def tests(self, store: Store) -> dict[Index, list[Index]]:
         """The store's tests, by key."""
         if store not in self.found:
-            self.found[store] = found = {}
+            found = self.found[store] = {}
             padding = [e.test for e in store.value.walk() if isinstance(e, Holds)]
             for test in (*store.guards, *padding, *_clamps(store.value)):
                 if parts := self.split(test):
@@ -100,7 +101,7 @@ class _Borders:
             cuts.update(changes)
         edges = sorted(cut for cut in cuts if key.lo <= cut <= key.hi + 1)
         cases = []
-        for low, stop in zip(edges, edges[1:]):
+        for low, stop in itertools.pairwise(edges):
             values = {}
             for test, parts in tests.items():
                 assert parts is not None

@@ -27,7 +27,7 @@ def lanes_for(blocks: list[Block], vector_bytes: int) -> int:
 
 
 def for_cpu(func: PrimFunc, vector_bytes: int, threads: int) -> PrimFunc:
-    """On any path at most one loop is parallel, and at most one, inside it, is a vector no wider than a register.
+    """On any path at most one loop is parallel, and one, inside it, is a vector of at most a register.
 
     A loop that cannot run as asked runs in order, which means the same.
     """

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 from tilewright.schedule import Schedule
 
@@ -12,6 +12,7 @@ SHARPNESS = 10  # an option estimated 10% slower is drawn less than half as ofte
 FLOOR = 0.03  # and no option on offer is out of reach, as the estimates are rough
 MAX_OPTIONS = 8
 MAX_SLOWDOWN = 2.5
+T = TypeVar("T")
 
 
 class Table:
@@ -45,8 +46,9 @@ class Table:
         return tuple(row), table.best
 
 
-def decide(sch: Schedule | None, name: str, options: Sequence[Any], weights: Sequence[float]) -> Any:
+def decide(sch: Schedule | None, name: str, options: Sequence[T], weights: Sequence[float]) -> T:
     """A named decision, unless there is nothing to decide or nobody to ask."""
     if sch is None or len(options) == 1:
         return options[max(range(len(options)), key=weights.__getitem__)]
-    return sch.choose(name, options, weights)
+    chosen: T = sch.choose(name, options, weights)
+    return chosen

@@ -62,7 +62,7 @@ def epilogue(func: PrimFunc, block: Block) -> Block | None:
 
 
 def is_constant(func: PrimFunc, block: Block) -> bool:
-    """Whether a block follows from constant parameters alone, so that it is computed once, ahead of the calls."""
+    """Whether a block follows from constant parameters alone, and so runs once, ahead of the calls."""
     fixed = {param for param in func.params if param.constant}
     for other in func.blocks.values() if fixed else ():
         if other.reads and fixed.issuperset(other.reads) and other.buffer not in func.params:

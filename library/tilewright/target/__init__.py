@@ -8,14 +8,15 @@ from functools import cached_property
 
 from tilewright.errors import TargetError, unknown
 from tilewright.target.cpu import CPU_KEYS, Cpu, describe_cpu
+from tilewright.target.gpu import CUDA_KEYS, OPENCL_KEYS, Gpu, describe_gpu
 
 KEYS: dict[str, tuple[str, ...]] = {
     "llvm": CPU_KEYS,
     "hexagon": CPU_KEYS,
-    "cuda": ("arch", "device"),
-    "cuda-tensorcore": ("arch", "device"),
-    "opencl": ("device",),
-    "adreno": ("device",),
+    "cuda": CUDA_KEYS,
+    "cuda-tensorcore": CUDA_KEYS,
+    "opencl": OPENCL_KEYS,
+    "adreno": OPENCL_KEYS,
 }
 
 
@@ -60,8 +61,14 @@ class Target:
             raise TargetError(f"{self} is not a CPU target")
         return describe_cpu(self.kind, dict(self.options))
 
+    @cached_property
+    def gpu(self) -> Gpu:
+        if self.is_cpu:
+            raise TargetError(f"{self} is not a GPU target")
+        return describe_gpu(self.kind, dict(self.options))
+
     def resolved(self) -> Target:
         """This target with every option filled in, so that it means the same on any other machine."""
         if self.is_cpu:
             return Target(self.kind, tuple(sorted(self.cpu.options().items())))
-        return self
+        return Target(self.kind, tuple(sorted((dict(self.options) | self.gpu.options()).items())))

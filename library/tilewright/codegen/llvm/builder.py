@@ -210,7 +210,7 @@ class Builder:
     def loop(
         self, start: Value, stop: Value, writes: Collection[object], body: Callable[[Value], None]
     ) -> None:
-        """Run `body` for each of `range(start, stop)`, which is not empty. A loop that does nothing is dropped."""
+        """Run `body` over `range(start, stop)`, which is not empty. A loop that does nothing is dropped."""
         head, outer, effects, before = self.fresh("loop"), self.scopes[-1], self.effects, dict(self.slots)
         step, inner = Value(self.fresh(), "i64", 1, self.depth + 1), self.depth + 1
         phis = {s: Value(self.fresh(), v.scalar, v.lanes, inner) for s, v in before.items() if s[0] in writes}

@@ -49,7 +49,8 @@ class Module:
     def text(self) -> str:
         bits = self.cpu.vector_bytes * 8
         tuning = f' "tune-cpu"="{self.cpu.name}"' * (self.cpu.arch != "hexagon")
-        attributes = f'attributes #0 = {{ nounwind "min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"{tuning} }}'
+        widths = f'"min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
+        attributes = f"attributes #0 = {{ nounwind {widths}{tuning} }}"
         return "\n\n".join([*self.definitions, "\n".join(self.declarations), attributes]) + "\n"
 
     def function(self, name: str, constant: tuple[bool, ...]) -> Function:
@@ -68,7 +69,10 @@ class Module:
         known = {*flat.state, *(p for p in flat.params if flat.origins[p] in fixed)}
         for call in (statement for statement in flat.body if isinstance(statement, Invoke)):
             made.callees[call] = self.function(call.function, tuple(arg in known for arg in call.args))
-        sizes = [*((b, b.nbytes) for b in flat.state), *((call, f.state) for call, f in made.callees.items())]
+        sizes: list[tuple[Buffer | Invoke, int]] = [
+            *((b, b.nbytes) for b in flat.state),
+            *((call, f.state) for call, f in made.callees.items()),
+        ]
         for owner, size in sizes:
             made.state_offsets[owner] = made.state
             made.state += arena.aligned(size)
@@ -89,7 +93,7 @@ class Module:
 
 
 class _Body:
-    """Emits one entry point and its tasks. Scratch holds shared buffers, each thread's own, then the callees'."""
+    """Emits an entry point and its tasks. Scratch holds shared buffers, each thread's, then the callees'."""
 
     def __init__(self, module: Module, function: Function, body: tuple[Statement, ...], suffix: str) -> None:
         self.module, self.function, self.suffix, self.tasks = module, function, suffix, 0

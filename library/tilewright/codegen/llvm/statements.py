@@ -66,7 +66,7 @@ class Statements:
                 self.unrolled(loop, range(int(start.known), int(stop.known)))
 
     def interleaved(self, loop: For) -> bool:
-        """A few strided vector stores that fill each other's gaps, as whole vectors. False if they are not."""
+        """A few strided vector stores that fill each other's gaps, as whole vectors; or else False."""
         b, v, step, count = self.b, self.v, loop.var, loop.var.extent
         match loop.body:
             case (For(lane, "vectorized", (Store(buffer, at, value, guards, None),)),) if (
@@ -80,7 +80,7 @@ class Statements:
         masks: list[int] = []
         for v.known[step] in range(count):
             tests = [(1 << lane.extent) - 1, *map(v.fixed, guards)]
-            masks += [] if None in tests else [reduce(operator.and_, tests)]
+            masks += [] if None in tests else [reduce(operator.and_, (bits or 0 for bits in tests))]
         for v.known[step], bits in enumerate(masks if len(masks) == count else ()):
             v.memo, v.tests, v.mask = {}, None, Mask(bits)
             part = arithmetic.to_memory(b, v.value(value), buffer.dtype) if bits else None

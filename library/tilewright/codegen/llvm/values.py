@@ -47,7 +47,8 @@ class Values:
 
     def resolve(self, index: Index) -> Resolved:
         known, lane = self.known, self.lane
-        terms, offset, stride = [], index.const, 0
+        terms: list[tuple[Atom, int]] = []
+        offset, stride = index.const, 0
         for atom, c in index.terms:
             if type(atom) is Var:
                 if atom in known:

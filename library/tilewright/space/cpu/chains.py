@@ -11,7 +11,7 @@ from tilewright.ir.index import ZERO, Var
 from tilewright.ir.program import Call, Definition, PrimFunc
 from tilewright.schedule import regions
 from tilewright.space import stages
-from tilewright.space.cpu.estimates import FAR_BYTES, NEAR_BYTES
+from tilewright.space.cpu.estimates import FAR_BYTES, NEAR_BYTES, STREAM_START
 from tilewright.space.cpu.maps import NONE
 from tilewright.space.cpu.nest import ceil_div
 from tilewright.space.priors import Table
@@ -20,14 +20,15 @@ from tilewright.target.cpu import Cpu
 MAX_RECOMPUTED = 1.6
 MAX_LENGTH = 48
 LAUNCH_COST = 4000
-SLAB_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 256, 1024, 4096)
+SLAB_SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 1024, 4096)
 
 
 class Slabs(NamedTuple):
-    """Rows of (axis of the last block, steps of it in a slab), and the blocks that each brings along."""
+    """Rows of (axis of the last block, how many leading axes go one step at a time, steps of the axis in a
+    slab), and the blocks that each brings along."""
 
     table: Table
-    members: dict[tuple[int, int], list[str]]
+    members: dict[tuple[int, ...], list[str]]
 
 
 def slabs(func: PrimFunc, last: str, cpu: Cpu) -> Slabs | None:
@@ -80,11 +81,21 @@ def _slabs(names: tuple[str, ...], chain: tuple[_Same, ...], cpu: Cpu) -> Slabs:
         e + LAUNCH_COST + d.buffer.nbytes * 2 / (FAR_BYTES * (1 if spills else 3))
         for e, d in zip(effort, definitions)
     ]
-    costs, members = {(NONE, 0): sum(apart) / cpu.threads}, {(NONE, 0): list[str]()}
-    for axis, extent in enumerate(shape):
-        for size in {ceil_div(extent, ceil_div(extent, size)) for size in SLAB_SIZES} if extent > 1 else ():
-            count = math.prod(shape[:axis]) * ceil_div(extent, size)
-            needed = _needed(definitions, (*[1] * axis, size, *shape[axis + 1 :]), count)
+    costs: dict[tuple[int, ...], float] = {(NONE, 0, 0): sum(apart) / cpu.threads}
+    members: dict[tuple[int, ...], list[str]] = {(NONE, 0, 0): []}
+    cuts = [
+        (axis, lead)
+        for axis in range(len(shape))
+        for lead in range(axis + 1)
+        if lead == axis or shape[lead] > 1
+    ]
+    for axis, lead in cuts:
+        extent = shape[axis]
+        for size in _sizes(extent, lanes if axis == len(shape) - 1 else 1):
+            count = math.prod(shape[:lead]) * ceil_div(extent, size)
+            needed = _needed(definitions, (*[1] * lead, *shape[lead:axis], size, *shape[axis + 1 :]), count)
+            if len(needed) == 1:
+                continue
             held = sum(
                 math.prod(box) * dtypes.itemsize(definitions[n].buffer.dtype) for n, box in needed.items()
             )
@@ -104,10 +115,17 @@ def _slabs(names: tuple[str, ...], chain: tuple[_Same, ...], cpu: Cpu) -> Slabs:
                 )
                 if stages.is_contraction(definition):  # each slab fetches its operands again
                     total += count * sum(map(math.prod, _reads(definition, box).values())) * 4 / FAR_BYTES
-            if len(needed) > 1:
-                costs[axis, size] = total * ceil_div(count, cpu.threads) / count
-                members[axis, size] = [names[n] for n in needed if n]
+            runs = count * math.prod(shape[lead:axis]) * (lead < axis)  # of consecutive bytes, in the result
+            total += 4 * runs * STREAM_START / FAR_BYTES
+            costs[axis, lead, size] = total * ceil_div(count, cpu.threads) / count
+            members[axis, lead, size] = [names[n] for n in needed if n]
     return Slabs(Table(costs), members)
+
+
+def _sizes(extent: int, unit: int) -> set[int]:
+    """Slab sizes that are multiples of `unit`, and leave no short slab at the end."""
+    units = ceil_div(extent, unit)
+    return {min(extent, unit * ceil_div(units, ceil_div(units, size))) for size in SLAB_SIZES if extent > 1}
 
 
 def _reads(definition: Definition, box: tuple[int, ...]) -> dict[object, tuple[int, ...]]:

@@ -25,7 +25,7 @@ STREAM_START = 384  # what it costs to begin a new run of consecutive bytes, in 
 
 
 class Reduction(NamedTuple):
-    """`sizes` is each load's element size and then the store's. `packable` loads may be copied and re-laid."""
+    """`sizes` is each load's element size and then the store's. `packable` loads may be laid out anew."""
 
     axes: tuple[Axis, ...]
     sizes: tuple[int, ...]
@@ -113,7 +113,7 @@ def _tile_cost(r: Reduction, tile: Tile) -> float:
     if spare < 0 and accumulators > 1:
         return math.inf
     results = math.prod(step for step, axis in zip(steps, r.axes) if not axis.reduces)
-    stored = (
+    stored: float = (
         HORIZONTAL_COST + tile.vectors
         if vector.reduces
         else 1

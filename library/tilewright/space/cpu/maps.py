@@ -13,7 +13,7 @@ NONE = -1
 
 
 def schedule_map(nest: Nest, ask: Schedule | None, label: str) -> list[LoopRV]:
-    """Vectorise a block. Returns the loops left outside, which threads may share. `ask` takes the decisions."""
+    """Vectorise a block. Returns the loops left outside, for threads to share. `ask` takes decisions."""
     nest.split_periods()
     nest.merge(nest.contiguous_runs(reduces=False))
     if not nest.loops:

@@ -20,7 +20,7 @@ MAX_SHUFFLED_STRIDE = 4
 
 
 class Axis(NamedTuple):
-    """A loop. `strides` has an entry for each load and then the store: elements a step, or None if irregular."""
+    """A loop. `strides` is elements a step, or None if irregular, for each load and then the store."""
 
     extent: int
     reduces: bool
@@ -69,7 +69,7 @@ class Nest:
         return [*block.guards, *(e.substitute(block.bound) for e in found)]
 
     def split_periods(self) -> None:
-        """Split each loop that is divided by a constant, by that constant: groups, phases and packed tiles."""
+        """Split each loop that is divided by a constant, by that constant: groups, phases, packed tiles."""
         for n, loop in reversed(list(enumerate(self.loops))):
             var, periods = var_of(loop), []
             for atom in (atom for e in (*self.addresses, *self.tests()) for atom in e.atoms()):
@@ -105,7 +105,7 @@ class Nest:
             self.measure()
 
     def split(self, loop: LoopRV, size: int) -> tuple[list[LoopRV], list[LoopRV]]:
-        """The loop over tiles of `size` and the loop within one. Each is absent where it would have one step."""
+        """The loop over tiles of `size` and the loop within one. Either is absent if it has one step."""
         if size == 1 or size >= extent_of(loop):
             return ([loop], []) if size == 1 else ([], [loop])
         outer, inner = self.sch.split(loop, [None, size])

@@ -75,7 +75,7 @@ class AddRFactor(ScheduleRule):
 
 
 class FuseAndTile(ScheduleRule):
-    """Fuses chains of blocks by slabs, tiles each block for registers and caches, and shares the tiles out."""
+    """Fuses chains of blocks by slabs, tiles each for registers and caches, and shares the tiles out."""
 
     whole_function = True
 
@@ -90,10 +90,11 @@ class FuseAndTile(ScheduleRule):
         cpu, label = self.context.target.cpu, stages.label(self.context, sch, last)
         members: list[str] = []
         block = sch.func.blocks[last]
-        plain = [loop.var.index for loop in sch.func.paths[last]][: len(block.at)] == list(block.at)
+        depths = {loop.var: depth for depth, loop in enumerate(sch.func.paths[last])}
+        plain = all(e.var or not e.terms for e in block.at)
         if plain and (found := slabs(sch.func, last, cpu)):
-            (axis, size), _ = found.table.draw(sch, label, ("slab_axis", "slab"))
-            members = found.members[axis, size]
+            (axis, lead, size), _ = found.table.draw(sch, label, ("slab_axis", "slab_lead", "slab"))
+            members = found.members[axis, lead, size]
         if not members:
             return self.unit(sch, last, top=True)
         threads = _threads(
@@ -102,10 +103,13 @@ class FuseAndTile(ScheduleRule):
             label,
             sum(stages.work(sch.func.blocks[n].definition) for n in (last, *members)),
         )
-        loops = sch.get_loops(sch.get_block(last))[: axis + 1]
-        loops[axis] = sch.split(loops[axis], [None, size])[0]
+        old = sch.get_loops(sch.get_block(last))
+        *loops, cut = (old[depths[e.var]] for e in (*block.at[:lead], block.at[axis]) if e.var)
+        across, within = sch.split(cut, [None, size])
+        sch.reorder(*loops, across, *(within if loop is cut else loop for loop in old if loop not in loops))
+        loops.append(across)
         for name in members:
-            sch.compute_at(sch.get_block(name), loops[axis], preserve_unit_loops=True)
+            sch.compute_at(sch.get_block(name), across, preserve_unit_loops=True)
         _prefetch(sch, label, [last, *members], loops)
         for name in (last, *members):
             if name not in self.done:
@@ -114,7 +118,7 @@ class FuseAndTile(ScheduleRule):
             share(sch, cpu, loops, whole=True)
 
     def unit(self, sch: Schedule, name: str, top: bool) -> None:
-        """Schedule a block, or the reduction whose epilogue it is. At the `top`, its loops go to the threads."""
+        """Schedule a block, or the reduction whose epilogue it is. At the `top`, threads share it."""
         func, cpu = sch.func, self.context.target.cpu
         block = func.blocks[name]
         for producer in (writer for buffer in block.reads for writer in func.writers(buffer)):

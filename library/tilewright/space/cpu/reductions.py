@@ -12,7 +12,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from typing import TypeVar
 
 from tilewright.codegen.llvm import dots
 from tilewright.errors import ScheduleError
@@ -28,6 +28,7 @@ from tilewright.space.cpu.nest import Nest, ceil_div, extent_of, var_of
 from tilewright.space.priors import decide
 
 MAX_UNROLLED_UPDATES = 200
+T = TypeVar("T")
 
 
 class Tiling:
@@ -72,11 +73,11 @@ class Tiling:
         )
         self.at, self.vars = nest.block.at, [var_of(loop) for loop in nest.loops]
         self._arrange()
-        self.place = (nest.host_handles + self.tasks + self.outer_passes or [None])[-1]
+        self.place = next(reversed(nest.host_handles + self.tasks + self.outer_passes), None)
         self.helpers += filter(None, [operands.feed(self, n, load) for n, load in enumerate(loads)])
         self._finish()
 
-    def decide(self, name: str, weights: Mapping[Any, float]) -> Any:
+    def decide(self, name: str, weights: Mapping[T, float]) -> T:
         offered = {option: weight for option, weight in weights.items() if weight}
         return decide(self.sch, f"{self.label}.{name}", tuple(offered), tuple(offered.values()))
 
@@ -173,7 +174,7 @@ class Tiling:
         return serial, unrolled
 
     def _finish(self) -> None:
-        """Run the epilogue on each finished tile. A result that the lanes would scatter goes through a copy."""
+        """Run the epilogue on each finished tile. A result that lanes would scatter goes through a copy."""
         sch, nest, vector = self.sch, self.nest, self.shape.axes[self.tile.vector]
         scattered = not vector.reduces and vector.strides[-1] != 1
         if self.epilogue:
