@@ -76,6 +76,10 @@ def cast(b: Builder, value: Value, source: str, target: str) -> Value:
     held, signed = held_as(target), dtypes.is_signed(source)
     if target == "bool":
         return b.compare("fcmp une" if dtypes.is_float(source) else "icmp ne", value, 0)
+    if (source, target) == ("float64", "float16"):  # a sticky bit, so as to round only once
+        bits, low = b.convert("bitcast", value, "i64"), (1 << 29) - 1
+        sticky = b.binary("or", bits, b.binary("add", b.binary("and", bits, low), low))
+        value = b.convert("bitcast", b.binary("and", sticky, ~low), "double")
     if dtypes.is_float(target):
         floats = "fpext" if held == "double" else "fptrunc"
         value = b.convert(
