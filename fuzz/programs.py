@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewright.ir import dtypes, index
-from tilewright.ir.expr import Buffer, Expr, IndexValue, Load, all_of, cast, const, holds, op, select
+from tilewright.ir.expr import Buffer, Expr, IndexValue, Load, Select, all_of, cast, const, holds, op, select
 from tilewright.ir.index import Index, Var
 from tilewright.ir.program import Block, Definition, PrimFunc, nest
 from tilewright.schedule import Schedule
 from tilewright.schedule.edit import common
+from tilewright.schedule.intrinsics import INTRINSICS, same_form
 
 EXTENTS = (1, 2, 3, 4, 4, 5, 6, 7, 8, 8, 9, 12, 13, 16, 17, 35)
 MAX_POINTS = 2500
@@ -38,7 +39,10 @@ class Program:
         self.stages: list[Definition] = []
         shape = [rng.choice(self.sizes) for _ in range(rng.choice((1, 2, 2, 2, 3, 3)))]
         source = self.input(tuple(shape if math.prod(shape) < 700 else shape[:1]), self.dtype)
-        for _ in range(rng.choice((1, 2, 2, 3, 3, 4, 5))):
+        stages = rng.choice((1, 2, 2, 3, 3, 4, 5))
+        if rng.random() < 0.1:
+            source, stages = self.product(), stages // 2
+        for _ in range(stages):
             source = self.stage(source if rng.random() < 0.8 else rng.choice(list(self.bounds)))
         read = {buffer for stage in self.stages for buffer in stage.reads}
         outputs = [s.buffer for s in self.stages if s.buffer not in read or rng.random() < 0.08]
@@ -63,6 +67,17 @@ class Program:
         self.stages.append(Definition(buffer, tuple(axes), tuple(spatial), term[0], reducer, init))
         self.bounds[buffer] = term[1]
         return buffer
+
+    def product(self) -> Buffer:
+        """A matmul in the types of an intrinsic."""
+        meaning, m, n, k = self.rng.choice(list(INTRINSICS.values())).meaning, *self.sizes
+        i, j, r, depth = Var("v_i", min(m, 5)), Var("v_j", n), Var("v_k", k), meaning.reduce[0].extent
+        first, second = (load.dtype for load in meaning.loads)
+        a, at = Load(self.input((i.extent, k), first), (i.index, r.index)), (j.index, r.index)
+        at = self.rng.choice((at, at[::-1], (r.index // depth, j.index, r.index % depth)))
+        b, dtype = Load(self.input(tuple(e.hi + 1 for e in at), second), at), meaning.buffer.dtype
+        value = op("mul", cast(a, dtype), cast(b, dtype))
+        return self.define([i, j, r], [i, j], (value, 9 * k + 1), "add", const(1, dtype))
 
     def fit(self, term: Term, dtype: str, most: int) -> Term:
         """`term` in `dtype`. For a float, a value that may exceed `most` is hashed down to 1."""
@@ -234,6 +249,13 @@ def random_steps(rng: random.Random, func: PrimFunc) -> list[Step]:
     """A step or a few, which are often legal, and sometimes aimed at random."""
     name, blocks = pick(rng, MOVES), list(func.blocks.values())
     wild = rng.random() < 0.1
+    dots = [
+        (b, of)
+        for b in blocks
+        for of in INTRINSICS.values()
+        if same_form(b.definition.value, of.meaning.value)
+    ]
+    name = rng.choice(("tensorize", "pad_einsum")) if dots and rng.random() < 0.2 else name
 
     def choice(options: list[Any], fits: Any) -> Any:
         return rng.choice(options if wild else list(filter(fits, options)) or options)
@@ -247,6 +269,8 @@ def random_steps(rng: random.Random, func: PrimFunc) -> list[Step]:
         block = choice(blocks, lambda b: b.definition.reducer)
     elif name in ("compute_at", "compute_inline", "transform_layout", "storage_align"):
         block = choice(blocks, lambda b: b.buffer not in func.params)
+    elif name == "decompose_padding":
+        block = choice(blocks, lambda b: isinstance(b.definition.value, Select))
     elif name.startswith("reverse"):
         block = choice(blocks, lambda b: any(map(func.writers, b.reads)))
     path, axes, at = func.paths[block.name], block.definition.axes, loop(block)
@@ -260,6 +284,12 @@ def random_steps(rng: random.Random, func: PrimFunc) -> list[Step]:
             d, order = at.depth, rng.choice(((0, 2, 1, 3), (2, 0, 3, 1), (0, 2, 3, 1), (2, 0, 1, 3)))
             steps = [("split", At(block.name, d + n), [None, rng.choice((2, 3, 4))]) for n in (1, 0)]
             steps.append(("reorder", *(At(block.name, d + n) for n in order)))
+        case "tensorize":
+            block, intrinsic = rng.choice(dots)
+            last = len(func.paths[block.name]) - 1
+            lanes, outer, inner = (At(block.name, last + n) for n in (-1, 0, 1))
+            steps = [("split", outer, [None, intrinsic.meaning.reduce[0].extent]), ("reorder", outer, lanes)]
+            steps += [("vectorize", outer), (name, inner, intrinsic.name)]
         case "fuse":
             count = rng.choice((2, 2, 3))
             first = rng.randrange(max(1, len(path) - count + 1))

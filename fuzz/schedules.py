@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import copy
 import json
 import multiprocessing
 import random
@@ -37,6 +38,7 @@ TARGETS = [tw.Target.parse("llvm:threads=2")]
 if host_cpu().arch == "x86_64":
     others = [tw.Target.parse(f"llvm:cpu={cpu},threads=2") for cpu in ("haswell", "x86-64")]
     TARGETS += [target for target in others if host_cpu().runs(target.cpu)]
+COUNTS = Counter[str]()
 MIN_STEPS, PER_PROGRAM, CPU_SECONDS = 5, 8, 20
 
 
@@ -59,8 +61,8 @@ class Case:
                 assert sch.func is before, "a refused step changed the program"
                 self.steps.pop()
 
-    def schedule(self, rng: random.Random) -> tw.Schedule:
-        sch, wanted, self.steps = tw.Schedule(self.func), rng.choice((5, 6, 8, 10, 13, 18)), []
+    def schedule(self, rng: random.Random, func: tw.PrimFunc | None = None) -> tw.Schedule:
+        sch, wanted, self.steps = tw.Schedule(func or self.func), rng.choice((5, 6, 8, 10, 13, 18)), []
         for _ in range(5 * wanted):
             for step in random_steps(rng, sch.func) if len(self.steps) < wanted else ():
                 self.attempt(sch, step)
@@ -73,8 +75,14 @@ class Case:
             assert workload_key(tw.Trace.from_json(data).apply(tw.Schedule(self.func)).func) == key, "JSON"
             exec(sch.trace.as_python(), {"sch": (again := tw.Schedule(self.func))})
             assert workload_key(again.func) == key, "as_python"
-            self.compare(parsed := tw.parse(sch.func.script()), target)
+            try:
+                parsed = tw.parse(sch.func.script())
+            except tw.ProgramError:  # the parser refuses what it cannot prove from the text alone
+                COUNTS["scripts refused"] += 1
+                return
             assert workload_key(parsed) == key, "script"
+            COUNTS["scripts read back"] += 1
+            self.compare(copy.copy(self).schedule(random.Random(key), parsed).func, target)
 
     def compare(self, func: tw.PrimFunc, target: tw.Target) -> None:
         for found, right in zip(guarded.run(compile_program(func, target), self.inputs), self.expected):
@@ -88,7 +96,7 @@ def _signature(error: BaseException) -> str:
 
 def _work(progress: Any, count: int, every: int) -> None:
     """`progress` is the current seed, the schedules that passed, their steps, and the failures."""
-    case, kinds = None, Counter[str]()
+    case = None
     while progress[1] < count:
         seed = progress[0]
         signal.setitimer(signal.ITIMER_VIRTUAL, CPU_SECONDS)
@@ -98,12 +106,12 @@ def _work(progress: Any, count: int, every: int) -> None:
             if len(case.steps) >= MIN_STEPS:
                 case.check(sch, TARGETS[seed % len(TARGETS)], bool(every) and seed % every == 0)
                 progress[1], progress[2] = progress[1] + 1, progress[2] + len(case.steps)
-                kinds.update(step[0] for step in case.steps)
+                COUNTS.update(step[0] for step in case.steps)
         except Exception as error:
             progress[3] += 1
             print(f"seed {seed}: {_signature(error)}", flush=True)
         progress[0] += 1
-    print("accepted:", dict(kinds.most_common()), flush=True)
+    print(dict(COUNTS.most_common()), flush=True)
 
 
 def fuzz(first: int, count: int, every: int) -> int:

@@ -255,6 +255,13 @@ def test_rfactor_of_a_guarded_loop_and_again(part, axis, shape):
     assert_right(sch, func)
 
 
+def test_rfactor_of_the_only_reduce_loop():
+    sch = tw.Schedule(func := rows(3, 5))
+    i, k = sch.get_loops("S")
+    sch.decompose_reduction(sch.rfactor(k, 0), i)
+    assert_right(sch, func)
+
+
 def test_pad_einsum():
     sch = tw.Schedule(func := matmul(5, 7, 9, relu))
     refused(sch, "sum of products", "pad_einsum", "D", [4, 4])

@@ -130,6 +130,15 @@ def test_a_reduce_loop_cannot_become_parallel_by_any_route(mm):
     refused(sch, "rfactor it first", "parallel", sch.fuse(j, k))
 
 
+def test_parts_of_a_fused_reduction_that_share_elements_stay_inside_it():
+    sch = tw.Schedule(func := rows(6, 2))
+    outer, inner = sch.split(sch.fuse(*sch.get_loops("S")), [None, 5])
+    middle, _ = sch.split(inner, [None, 2])
+    refused(sch, "keep it serial and inside", "reorder", middle, outer)
+    refused(sch, "keep it serial and inside", "parallel", middle)
+    assert_right(sch, func)
+
+
 def test_bind():
     sch = tw.Schedule(func := rows(4, 32))
     i, k = sch.get_loops("S")

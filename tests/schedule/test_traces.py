@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from schedule.cases import assert_right, chain, extents, matmul, refused, rows, stencil
+from schedule.cases import assert_right, chain, extents, matmul, refused, rows, run, stencil
 from tilewright.ir.key import workload_key
 from tilewright.schedule import Instruction, InstructionKind, primitive
 from tilewright.schedule.trace import MAX_INSTRUCTIONS, MAX_VALUES
@@ -150,7 +150,8 @@ def test_with_decision_simplified_and_the_marker():
     tile, factor = trace.samplers().values()
     changed = trace.with_decision(tile, [2, 6]).with_decision(factor, 2)
     assert changed.get_decision(tile) == [2, 6] and trace.decisions != changed.decisions
-    assert extents(sch := changed.apply(tw.Schedule(func)), "C") == [2, 6, 3, 8, 28]
+    sch = changed.apply(tw.Schedule(func))
+    assert extents(sch, "C") == [2, 6, 3, 8, 28]
     assert_right(sch, func)
     assert extents(changed.apply(tw.Schedule(func), remove_postproc=True), "C") == [2, 6, 20, 28]
     early = ["GetSBlock", "GetLoops", "SamplePerfectTile", "Split"]
@@ -232,6 +233,32 @@ def test_each_function_of_a_module_has_its_own_steps():
     assert extents(sch, "C") == [4, 4, 6] and sch.get(i).kind == "parallel"
     replayed = tw.Trace.from_json(sch.trace.to_json()).apply(tw.Schedule(module))
     assert replayed.mod.script() == sch.mod.script() != module.script()
+
+
+def test_what_a_call_reads_stays_whole():
+    module = tw.parse("""
+@I.ir_module
+class Module:
+    @T.prim_func
+    def twice(X: T.Buffer((4, 6), "float32"), Y: T.Buffer((4, 6), "float32")):
+        for i, j in T.grid(4, 6):
+            Y[i, j] = X[i, j] * 2
+
+    @T.prim_func
+    def main(A: T.Buffer((4, 6), "float32"), C: T.Buffer((4,), "float32"), D: T.Buffer((4, 6), "float32")):
+        B = T.alloc_buffer((4, 6))
+        for i, j in T.grid(4, 6):
+            B[i, j] = A[i, j] + 1
+        for i in range(4):
+            C[i] = B[i, 0]
+        Module.twice(B, D)
+""")
+    sch = tw.Schedule(module)
+    refused(sch, "argument of a call", "compute_at", "B", sch.get_loops("C")[0])
+    sch.reverse_compute_at("C", sch.get_loops("B")[0])
+    sch.cache_write("B", 0, "local")
+    a = np.arange(24, dtype="float32").reshape(4, 6)
+    np.testing.assert_array_equal(run(sch, a), (a + 1) * 2)
 
 
 def nested(depth):

@@ -4,13 +4,23 @@ from __future__ import annotations
 
 from typing import Any
 
-from tilewright.schedule import intrinsics, loops, placement, queries, reductions, refused, sampling, staging
+from tilewright.schedule import (
+    intrinsics,
+    loops,
+    placement,
+    queries,
+    reductions,
+    refused,
+    sampling,
+    staging,
+    tensor_cores,
+)
 from tilewright.schedule.instruction import BlockRV, ExprRV, Instruction, InstructionKind, LoopRV
 from tilewright.schedule.state import State, method, primitive
 from tilewright.schedule.trace import Choice, Trace
 
 __all__ = ["BlockRV", "Choice", "ExprRV", "Instruction", "InstructionKind", "LoopRV", "Schedule", "Trace"]
-__all__ += ["primitive", "refused"]
+__all__ += ["primitive", "refused", "tensor_cores"]
 
 
 class Schedule(State):

@@ -55,16 +55,35 @@ def commit(sch: State, func: PrimFunc) -> None:
                 )
             if loop.kind in ("parallel", "thread"):
                 _check_concurrent(sch, func, block, loop)
-        if reducing and block.initialises and (init := block.definition.init):
-            for writer in (w for load in init.loads for w in func.writers(load.buffer)):
-                if reducing in func.paths[writer.name]:
-                    raise sch.refusal(
-                        f"{block.name} takes its start value from {writer.name} before its reduce loop "
-                        f"{reducing.var} begins; keep {writer.name} outside that loop",
-                        reducing,
-                        writer,
-                    )
+        if reducing:
+            _check_reduction(sch, func, block, reducing)
     sch.func = func
+
+
+def _check_reduction(sch: State, func: PrimFunc, block: Block, outermost: Loop) -> None:
+    """Elements are started ahead of the `outermost` reduce loop, and get all their terms inside it."""
+    init, path = block.definition.init, func.paths[block.name]
+    for load in init.loads if init and block.initialises else ():
+        for writer in func.writers(load.buffer):
+            if outermost in func.paths[writer.name]:
+                raise sch.refusal(
+                    f"{block.name} takes its start value from {writer.name} before its reduce loop "
+                    f"{outermost.var} begins; keep {writer.name} outside that loop",
+                    outermost,
+                    writer,
+                )
+    if mixed := block.reduce_loops & block.spatial_loops:
+        shared = [e for e in block.at if e.vars & mixed]
+        apart = regions.apart(regions.span(e, mixed) for e in shared)
+        for depth, loop in enumerate(path):
+            exposed = depth < path.index(outermost) or loop.kind in ("parallel", "thread")
+            if exposed and loop.var not in apart | mixed and any(loop.var in e.vars for e in shared):
+                raise sch.refusal(
+                    f"{loop.var} comes from a fusion of spatial and reduce loops, and its steps may share an "
+                    f"element of {block.buffer.name}; keep it serial and inside {outermost.var}",
+                    loop,
+                    block,
+                )
 
 
 def _check_concurrent(sch: State, func: PrimFunc, block: Block, loop: Loop) -> None:
@@ -175,10 +194,13 @@ def sole_writer(sch: State, block: Block) -> None:
         )
 
 
+def is_private(func: PrimFunc, buffer: Buffer) -> bool:
+    """Whether the buffer is seen by this function's blocks alone."""
+    return buffer not in func.params and not any(isinstance(n, Call) and buffer in n.args for n in func.body)
+
+
 def private(sch: State, buffer: Buffer, *at: Block) -> None:
-    """The buffer is seen by this function's blocks alone."""
-    calls = (leaf for leaf, _ in sch.func.leaves if isinstance(leaf, Call))
-    if buffer in sch.func.params or any(buffer in call.args for call in calls):
+    if not is_private(sch.func, buffer):
         raise sch.refusal(
             f"{buffer.name} is a parameter or an argument of a call, and must stay whole and as it is; "
             f"stage it with cache_read or cache_write, and take this step on the staged buffer",

@@ -90,7 +90,13 @@ def decompose_reduction(sch: State, block: BlockRV | str, loop: LoopRV) -> Block
                 f"{found.name} starts afresh in each step of {inner.var}; choose a loop inside that one",
                 inner,
             )
-    return _prefilled(sch, found, loop, "_init", found.definition.init, found)
+    rest = found
+    if not found.definition.reduce:  # after rfactor; a script needs one to show a reduction
+        axes = (*found.definition.axes, Var("v_once", 1))
+        rest = replace(
+            found, definition=replace(found.definition, axes=axes), bindings=(*found.bindings, ZERO)
+        )
+    return _prefilled(sch, found, loop, "_init", found.definition.init, rest)
 
 
 def conjuncts(condition: Expr) -> Iterator[Expr]:

@@ -10,6 +10,7 @@ from typing import Any
 from tilewright.errors import ScheduleError
 from tilewright.schedule.edit import common
 from tilewright.schedule.instruction import BlockRV, ExprRV, LoopRV
+from tilewright.schedule.legality import is_private
 from tilewright.schedule.state import State, integer, primitive
 from tilewright.schedule.trace import frozen
 
@@ -81,7 +82,7 @@ def sample_perfect_tile(
 def sample_compute_location(sch: State, block: BlockRV | str, decision: int | None = None) -> LoopRV:
     """A place for `compute_at`. The decision is a depth in the readers' loops, -1 (stay) or -2 (inline)."""
     found = sch.block(block)
-    readers = [] if found.buffer in sch.func.params else sch.func.readers(found.buffer)
+    readers = sch.func.readers(found.buffer) if is_private(sch.func, found.buffer) else []
     loops = common(*(sch.func.paths[reader.name] for reader in readers)) if readers else ()
     options = [INLINE] * (bool(readers) and not found.definition.reducer) + [ROOT]
     for depth, loop in enumerate(loops):

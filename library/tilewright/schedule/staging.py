@@ -13,7 +13,7 @@ from tilewright.ir.program import Block, Definition, PrimFunc
 from tilewright.schedule.edit import common, fresh_name, redirect, swap_block
 from tilewright.schedule.index_map import IndexMap, injective
 from tilewright.schedule.instruction import BlockRV
-from tilewright.schedule.legality import commit, private, sole_writer
+from tilewright.schedule.legality import commit, is_private, private, sole_writer
 from tilewright.schedule.placement import attach, follow
 from tilewright.schedule.state import State, integer, primitive
 
@@ -78,7 +78,7 @@ def add_after(sch: State, func: PrimFunc, new: Block, writer: str) -> PrimFunc:
     """Add a block behind `writer`, which it reads, as far out as its own readers allow."""
     shared = [common(func.paths[writer], func.paths[reader.name]) for reader in func.readers(new.buffer)]
     path = max(shared, key=len, default=())
-    if path and new.buffer not in func.params and all(len(loops) == len(path) for loops in shared):
+    if path and is_private(func, new.buffer) and all(len(loops) == len(path) for loops in shared):
         return attach(sch, func, new, path, unit_loops=True)
     return follow(sch, func, new, path, unit_loops=True, index=-2)
 
