@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from tilewright.codegen.binary import Binary, Param
-from tilewright.errors import BuildError
 
 if TYPE_CHECKING:
     from tilewright.ir.module import IRModule
@@ -24,8 +23,11 @@ def compile_program(program: PrimFunc | IRModule, target: Target) -> Binary:
     from tilewright.ir.module import as_module
 
     module = as_module(program)
-    if not target.is_cpu:
-        raise BuildError(f"there is no back end for {target.kind}")
+    placed = (func.attrs["vdevice"].target for func in module.functions.values() if "vdevice" in func.attrs)
+    if not target.is_cpu or any(target.parse(other).resolved() != target.resolved() for other in placed):
+        from tilewright.codegen.planner import compile_plan
+
+        return compile_plan(module, target)
     emitted = Module(module.functions, module.entry, target.cpu)
     text, entry = emitted.text(), emitted.entry
     return Binary(

@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tilewright.codegen.plan import Plan
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,8 @@ class Binary:
 
     `launch` covers `range(count)` with calls of `task` and returns when all have. Calls that run at the same
     time have distinct `thread < threads`. Tasks do not launch.
+
+    For a GPU, or for a module whose functions are on several devices, `plan` is what runs.
     """
 
     target: str
@@ -43,3 +49,4 @@ class Binary:
     threads: int = 1
     scratch_bytes: int = 0
     state_bytes: int = 0
+    plan: Plan | None = None

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from tilewright.codegen.binary import Binary, Param
-from tilewright.errors import TargetError, TilewrightError
+from tilewright.errors import TilewrightError
 from tilewright.runtime.arguments import Array
 from tilewright.target import Target
 
@@ -60,4 +60,15 @@ def open_device(target: Target) -> Device:
         from tilewright.runtime.cpu import CpuDevice
 
         return CpuDevice(target)
-    raise TargetError(f"this installation has no runtime for {target.kind}")
+    from tilewright.runtime.gpu import GpuDevice
+
+    return GpuDevice(target)
+
+
+def load(binary: Binary, bound: Mapping[str, Array]) -> Loaded:
+    """`binary` on the devices that it names. Raises `TargetError` if one is missing."""
+    if binary.plan is None:
+        return open_device(Target.parse(binary.target)).load(binary, bound)
+    from tilewright.runtime.gpu import PlanKernel
+
+    return PlanKernel(binary, bound)

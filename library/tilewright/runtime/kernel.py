@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from tilewright.codegen.binary import Binary, Param
 from tilewright.errors import TargetError, unknown
 from tilewright.runtime.arguments import ArgumentError, Array, Signature, aligned_empty, as_array, densify
-from tilewright.runtime.device import Loaded, open_device
+from tilewright.runtime.device import Loaded, load
 from tilewright.target import Target
 
 
@@ -42,7 +42,7 @@ class Kernel:
         self._signature = Signature([p for p in binary.params if p.name not in self.constants])
         call: Callable[..., Any]
         try:
-            loaded = open_device(self.target).load(binary, self.constants)
+            loaded = load(binary, self.constants)
         except TargetError as error:
             call = functools.partial(_refuse, str(error))
         else:

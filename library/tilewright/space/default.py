@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from tilewright.errors import ScheduleError
-from tilewright.ir.module import IRModule
+from tilewright.ir.module import IRModule, as_module
 from tilewright.ir.program import PrimFunc
 from tilewright.schedule import Schedule
 from tilewright.space.inlining import AutoInline
@@ -19,14 +20,25 @@ from tilewright.target import Target
 _RULES: tuple[Callable[[Target], list[ScheduleRule]], ...] = (ScheduleRule.create, lambda _: [AutoInline()])
 
 
+def _home(func: PrimFunc, target: Target) -> Target:
+    return Target.parse(func.attrs["vdevice"].target).resolved() if "vdevice" in func.attrs else target
+
+
 def default_schedule(
     program: PrimFunc | IRModule, target: str | Target = "llvm", decisions: Mapping[str, Any] | None = None
 ) -> Schedule:
     """The likeliest decisions of the first rules that take the program; at worst, the postprocs alone.
 
-    `decisions` are kept where they are on offer, which adapts the schedule of a nearby shape.
+    `decisions` are kept where they are on offer, which adapts the schedule of a nearby shape. A function on a
+    virtual device gets the rules of that device.
     """
     context = Context(program, Target.parse(target).resolved())
+    module = as_module(program)
+    homes = {name: _home(func, context.target) for name, func in module.functions.items()}
+    if len(module) > 1 and (set(homes.values()) != {context.target} or not context.target.is_cpu):
+        scheduled = {name: default_schedule(module[name], home).func for name, home in homes.items()}
+        return Schedule(replace(module, functions=scheduled))
+    context = replace(context, target=next(iter(homes.values()), context.target))
 
     def finished(sch: Schedule) -> bool:
         sch.enter_postproc()

@@ -20,7 +20,11 @@ if TYPE_CHECKING:
 # For each target kind, the module whose `rules()` and `postprocs()` give its default lists.
 SPACES = {
     "llvm": "tilewright.space.cpu",
-    "hexagon": "tilewright.space.cpu",
+    "hexagon": "tilewright.space.hexagon",
+    "cuda": "tilewright.space.gpu",
+    "cuda-tensorcore": "tilewright.space.gpu.tensor_cores",
+    "opencl": "tilewright.space.gpu",
+    "adreno": "tilewright.space.gpu.adreno",
 }
 
 

@@ -12,7 +12,7 @@ from tilewright.target.gpu import CUDA_KEYS, OPENCL_KEYS, Gpu, describe_gpu
 
 KEYS: dict[str, tuple[str, ...]] = {
     "llvm": CPU_KEYS,
-    "hexagon": CPU_KEYS,
+    "hexagon": (*CPU_KEYS, "vtcm"),
     "cuda": CUDA_KEYS,
     "cuda-tensorcore": CUDA_KEYS,
     "opencl": OPENCL_KEYS,
