@@ -9,24 +9,28 @@ from tilewright.ir import dtypes
 from tilewright.ir.expr import Cast, IndexValue
 from tilewright.ir.index import Var
 from tilewright.ir.program import Block, Call, Loop, LoopKind, PrimFunc, blocks_under, leaves
+from tilewright.lower import hvx
 from tilewright.schedule.edit import map_blocks, rebound
+from tilewright.target.cpu import Cpu
 
 MAX_UNROLLED_VECTORS = 8
 MAX_AUTO_UNROLL = 64
 
 
-def lanes_for(blocks: list[Block], vector_bytes: int) -> int:
+def lanes_for(blocks: list[Block], cpu: Cpu) -> int:
     """How many lanes of the widest type in these blocks fill a vector."""
+    if cpu.arch == "hexagon" and not all(hvx.computes(block, cpu) for block in blocks):
+        return 1
     sizes = [
         4 if isinstance(e, IndexValue) else dtypes.itemsize(dtypes.arithmetic(e.dtype))
         for block in blocks
         for e in block.definition.value.walk()
         if e.dtype != "bool" or isinstance(e, Cast)
     ]
-    return vector_bytes // max(sizes, default=1)
+    return cpu.vector_bytes // max(sizes, default=1)
 
 
-def for_cpu(func: PrimFunc, vector_bytes: int, threads: int) -> PrimFunc:
+def for_cpu(func: PrimFunc, cpu: Cpu) -> PrimFunc:
     """On any path at most one loop is parallel, and one, inside it, is a vector of at most a register.
 
     A loop that cannot run as asked runs in order, which means the same.
@@ -45,13 +49,13 @@ def for_cpu(func: PrimFunc, vector_bytes: int, threads: int) -> PrimFunc:
             return body
         if kind == "vectorized":
             if _has_lanes(node.var, body):
-                return (_registers_wide(replace(node, body=body), vector_bytes),)
+                return (_registers_wide(replace(node, body=body), cpu),)
             kind = "serial"
         if kind == "serial" and auto and node.extent * _steps(body) <= auto:
             kind = "unroll"
         return (Loop(node.var, body, kind, None, node.annotations),)
 
-    body = [(node,) if isinstance(node, Call) else visit(node, threads == 1, 0) for node in func.body]
+    body = [(node,) if isinstance(node, Call) else visit(node, cpu.threads == 1, 0) for node in func.body]
     return replace(func, body=tuple(node for nodes in body for node in nodes))
 
 
@@ -71,8 +75,10 @@ def _has_lanes(var: Var, body: tuple[Loop | Block, ...]) -> bool:
     )
 
 
-def _registers_wide(loop: Loop, vector_bytes: int) -> Loop:
-    lanes = lanes_for(blocks_under(loop), vector_bytes)
+def _registers_wide(loop: Loop, cpu: Cpu) -> Loop:
+    lanes = lanes_for(blocks_under(loop), cpu)
+    if lanes == 1 or (cpu.arch == "hexagon" and loop.extent <= hvx.MAX_SCALAR_STEPS):
+        return replace(loop, kind="unroll" if loop.extent <= MAX_UNROLLED_VECTORS else "serial")
     if loop.extent <= lanes:
         return loop
     outer, lane = Var(loop.var.name, -(-loop.extent // lanes)), Var("lane", lanes)

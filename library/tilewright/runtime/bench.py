@@ -14,6 +14,7 @@ from tilewright.codegen.binary import Binary, Param
 from tilewright.errors import TilewrightError
 from tilewright.ir.module import as_module
 from tilewright.ir.script import parse
+from tilewright.runtime.arguments import Array
 from tilewright.runtime.device import Stage, StrayWrite, Trial, open_device
 from tilewright.runtime.measurement import Measurement
 from tilewright.runtime.oracle import Expected, make_cases
@@ -42,9 +43,12 @@ class _Workload:
 
 class Bench:
     def __init__(self, target: str, seed: int) -> None:
-        self._device, self._seed = open_device(Target.parse(target)), seed
+        self._stage, self._seed = self._open(Target.parse(target)), seed
         self._workloads: dict[str, _Workload] = {}  # the one in use is last
         self.spent = False
+
+    def _open(self, target: Target) -> Callable[[Sequence[Param], Sequence[Array]], Stage]:
+        return open_device(target).stage
 
     @property
     def held_bytes(self) -> int:
@@ -60,7 +64,7 @@ class Bench:
         module = as_module(parse(script))
         func = module[module.entry]
         params = signature(func)
-        cases = [(self._device.stage(params, c.inputs), c.outputs) for c in make_cases(func, self._seed)]
+        cases = [(self._stage(params, c.inputs), c.outputs) for c in make_cases(func, self._seed)]
         nbytes = sum(p.nbytes for p in func.params) + 2 * sum(p.nbytes for p in func.outputs)
         return _Workload(params, cases, nbytes * len(cases))
 

@@ -12,6 +12,7 @@ Status = Literal["ok", "wrong_result", "timeout", "crash", "runtime_error"]
 class Measurement:
     """`latency_s` is the median of `runs` calls with warm caches, and is None unless the status is "ok".
 
+    Under an emulator it is always None.
     `spread` is the samples' interquartile range as a share of the median.
     """
 

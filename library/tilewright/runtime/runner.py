@@ -21,7 +21,11 @@ Workload = PrimFunc | IRModule | str
 _KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(128 << 20)}
 
 
-def _bench(target: str, seed: int) -> object:
+def _bench(target: str, seed: int, emulate: bool) -> object:
+    if emulate:
+        from tilewright.runtime.emulation import EmulatedBench
+
+        return EmulatedBench(target, seed)
     from tilewright.runtime.bench import Bench
 
     return Bench(target, seed)
@@ -32,14 +36,20 @@ class Runner:
 
     Construction returns at once, while the child starts and works out the inputs and the right outputs.
     A candidate never raises: its failure is a `Measurement`. A missing device or a workload that cannot be
-    evaluated raises, from `ready`, `measure` or `retime`.
+    evaluated raises, from `ready`, `measure` or `retime`. With `emulate`, candidates for another CPU are
+    checked under qemu-user, and not timed.
     """
 
     def __init__(
-        self, func: Workload | None, target: str | Target = "llvm", seed: int = 0, timeout_s: float = 10.0
+        self,
+        func: Workload | None,
+        target: str | Target = "llvm",
+        seed: int = 0,
+        timeout_s: float = 10.0,
+        emulate: bool = False,
     ) -> None:
         self.timeout_s = timeout_s
-        self._worker = Worker(_bench, str(Target.parse(target)), seed, env=_KEEP_MEMORY)
+        self._worker = Worker(_bench, str(Target.parse(target)), seed, emulate, env=_KEEP_MEMORY)
         self._script: str | None = None
         self._prepared: tuple[int, str] | None = None
         if func is not None:

@@ -44,18 +44,25 @@ def tune(
     A module's distinct functions share the budget, by their calls and the gain expected of them.
     """
     started = time.monotonic()
+    from tilewright.errors import TargetError
     from tilewright.ir.module import as_module
     from tilewright.runtime.runner import Runner
     from tilewright.search.budget import check_limits
     from tilewright.search.builder import Builder, default_processes
     from tilewright.search.trial import TuneError
     from tilewright.target import Target
+    from tilewright.target.cpu import host_cpu
 
     seconds = DEFAULT_SECONDS if seconds is None and trials is None else seconds
     check_limits(seconds, trials)
     if not isinstance(seed, numbers.Integral) or int(seed) < 0:
         raise TuneError(f"seed must be a whole number of at least 0, not {seed!r:.40}")
     module, target = as_module(program), Target.parse(target)
+    if target.is_cpu and not host_cpu().runs(target.cpu):
+        raise TargetError(
+            f"tuning times kernels, and this machine cannot run {target}. Tune on a machine that can, "
+            "or take the default schedule with tw.build"
+        )
 
     with contextlib.ExitStack() as stack:
         processes = min(default_processes(), trials or default_processes())

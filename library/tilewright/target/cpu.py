@@ -53,7 +53,7 @@ _BASE_CPU = {"x86_64": "x86-64", "aarch64": "generic", "hexagon": "hexagonv66"}
 
 @dataclass(frozen=True)
 class Cpu:
-    """`l1` and `l2` are one core's data caches, in bytes."""
+    """`l1` and `l2` are one core's data caches, and `vtcm` is Hexagon's scratch memory, in bytes."""
 
     triple: str
     name: str
@@ -61,6 +61,7 @@ class Cpu:
     threads: int
     l1: int
     l2: int
+    vtcm: int = 0
 
     @property
     def arch(self) -> str:
@@ -73,6 +74,9 @@ class Cpu:
 
     @property
     def registers(self) -> int:
+        """For a tile. LLVM loads NEON operands early, and Hexagon's scalars share theirs with addresses."""
+        if self.arch != "x86_64" and "hvx" not in self.isa:
+            return 28 if self.arch == "aarch64" else 16
         return 16 if self.arch == "x86_64" and "avx512" not in self.isa else 32
 
     @property
@@ -86,6 +90,10 @@ class Cpu:
             features.append(self.name.replace("hexagon", "hvx"))
         return ",".join(f"+{feature}" for feature in features)
 
+    def lanes(self, steps: int) -> int:
+        """The lanes of a vector for this many steps. HVX has nothing shorter than a register of words."""
+        return max(1 << (steps - 1).bit_length(), 32 if "hvx" in self.isa else 1)
+
     def runs(self, other: Cpu) -> bool:
         """Whether code generated for `other` runs on this CPU."""
         same_system = ("linux" in self.triple) == ("linux" in other.triple)
@@ -95,6 +103,7 @@ class Cpu:
         """The target options that describe exactly this CPU, on any machine."""
         options = {"cpu": self.name, "triple": self.triple, "threads": str(self.threads)}
         options |= {"l1": str(self.l1 // 1024), "l2": str(self.l2 // 1024)}
+        options |= {"vtcm": str(self.vtcm // 1024)} if self.vtcm else {}
         if self.isa != _CPUS.get(self.name):
             options["isa"] = "+".join(isa for isa in ISAS[self.arch] if isa in self.isa)
         return options
@@ -165,4 +174,5 @@ def describe_cpu(kind: str, options: Mapping[str, str]) -> Cpu:
     threads = number("threads", host.threads if native else 1, MAX_THREADS)
     l1 = number("l1", host.l1 // 1024 if native else 32, 1 << 20) * 1024
     l2 = number("l2", host.l2 // 1024 if native else 512, 1 << 20) * 1024
-    return Cpu(triple, name, isa, threads, l1, l2)
+    vtcm = number("vtcm", 256, 1 << 20) * 1024 if arch == "hexagon" else 0
+    return Cpu(triple, name, isa, threads, l1, l2, vtcm)

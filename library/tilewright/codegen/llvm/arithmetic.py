@@ -205,6 +205,11 @@ def across_lanes(b: Builder, reducer: str, dtype: str, value: Value) -> Value:
         return b.call(
             f"llvm.vector.reduce.{name}.{suffix(value.scalar, value.lanes)}", value.scalar, 1, value
         )
+    if "hvx" in b.cpu.isa and (lanes := value.lanes) > 1:  # which has no shorter vectors, but rotates
+        for gap in (1 << n for n in range(lanes.bit_length() - 1)):
+            rotated = b.shuffle(value, None, [(n + gap) % lanes for n in range(lanes)])
+            value = operate(b, reducer, dtype, value, rotated)
+        return b.lane(value, 0)
     while value.lanes > 1:
         half = value.lanes // 2
         if half == 1:

@@ -11,7 +11,10 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from tilewright.ir.expr import Buffer
 from tilewright.target.cpu import Cpu
+
+SIZES = {"i8": 1, "i16": 2, "i32": 4, "i64": 8, "float": 4, "double": 8}
 
 
 class Value(NamedTuple):
@@ -73,6 +76,8 @@ class _Scope:
 
 class Builder:
     """`slots` are values kept in registers across loops and branches, by (buffer, offset)."""
+
+    base: Callable[[Buffer], Value]  # a buffer's address
 
     def __init__(self, cpu: Cpu, declarations: dict[str, None]) -> None:
         self.cpu, self.declarations = cpu, declarations
@@ -160,6 +165,18 @@ class Builder:
     def shuffle(self, a: Value, b: Value | None, order: Sequence[int]) -> Value:
         text = f"shufflevector {a}, {b or f'{a.type} poison'}, {constants(order, 'i32')}"
         return self.make(text, a.scalar, len(order), max(a.depth, b.depth if b else 0))
+
+    def lane(self, value: Value, n: int) -> Value:
+        return self.make(f"extractelement {value}, i32 {n}", value.scalar, 1, value.depth)
+
+    def with_lane(self, value: Value, n: int, one: Value) -> Value:
+        depth = max(value.depth, one.depth)
+        return self.make(f"insertelement {value}, {one}, i32 {n}", value.scalar, value.lanes, depth)
+
+    def read(self, buffer: Buffer, pointer: Value, scalar: str, lanes: int, align: int) -> Value:
+        text = f"load {vector_type(scalar, lanes)}, {pointer}, align {align}"
+        depth = self.read_depth(buffer, pointer.depth)
+        return self.make(text, scalar, lanes, depth, (text, self.versions.get(buffer)))
 
     def call_text(self, name: str, result: str, args: Sequence[Value]) -> str:
         self.declarations[f"declare {result} @{name}({', '.join(arg.type for arg in args)})"] = None

@@ -17,6 +17,7 @@ from tilewright.target.cpu import Cpu
 
 _OFFSET = Const(128, "uint8")
 _OFFSETS = 0x80808080
+_VRMPY = {("int8", "int8"): "b", ("uint8", "uint8"): "ub", ("uint8", "int8"): "bus"}
 
 
 def instruction(cpu: Cpu, first: str, second: str, lanes: int) -> str | None:
@@ -32,6 +33,8 @@ def instruction(cpu: Cpu, first: str, second: str, lanes: int) -> str | None:
             return f"llvm.x86.avx512bf16.dpbf16ps.{bits}"
         case ("int8", "int8") | ("uint8", "uint8") if "dotprod" in isa and lanes == 4:
             return f"llvm.aarch64.neon.{'s' if first == 'int8' else 'u'}dot.v4i32.v16i8"
+        case types if types in _VRMPY and "hvx" in isa and lanes == 32:
+            return f"llvm.hexagon.V6.vrmpy{_VRMPY[types]}v.acc.128B"
     return None
 
 
@@ -161,22 +164,25 @@ def emit(v: Values, loop: For) -> bool:
     for factor in factors:
         word = constant(_OFFSETS, "i32", v.lanes)
         for load in factor.loads:
-            word = _words(v, load.buffer, v.pointer(load.buffer, places[load]), bool(places[load].stride))
+            at, mask = places[load], v.needed(load.buffer, places[load], v.lanes * depth)
+            word = _words(v, load.buffer, v.pointer(load.buffer, at), bool(at.stride), mask)
             word = word if factor == load else b.binary("xor", word, _OFFSETS)
         element = "bfloat" if factor.dtype == "bfloat16" else f"i{dtypes.BITS[factor.dtype]}"
-        operands.append(b.convert("bitcast", word, element, v.lanes * depth))
+        operands.append(word if "hvx" in b.cpu.isa else b.convert("bitcast", word, element, v.lanes * depth))
     b.slots[slot] = b.call(name, b.slots[slot].scalar, v.lanes, b.slots[slot], *operands)
     return True
 
 
-def _words(v: Values, buffer: Buffer, pointer: Value, varies: bool) -> Value:
+def _words(v: Values, buffer: Buffer, pointer: Value, varies: bool, mask: Mask) -> Value:
     """Each lane's operands, as one 32-bit word."""
     b, lanes = v.b, v.lanes if varies else 1
     wide = vector_type("i32", lanes)
-    if v.mask.is_full(lanes) or lanes == 1:
+    if varies and (parts := memory.load_parts(b, buffer, pointer, constant(0, "i32", lanes), mask)):
+        return parts
+    if mask.is_full(lanes) or lanes == 1:
         text = f"load {wide}, {pointer}, align 1"
     else:
-        args = [pointer, memory.as_value(b, v.mask, lanes), constant(0, "i32", lanes)]
+        args = [pointer, memory.as_value(b, mask, lanes), constant(0, "i32", lanes)]
         text = b.call_text(f"llvm.masked.load.v{lanes}i32.p0", wide, args)
     key = text, b.versions.get(buffer)
     return b.splat(b.make(text, "i32", lanes, b.read_depth(buffer, pointer.depth), key), v.lanes)

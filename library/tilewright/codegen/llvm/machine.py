@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from llvmlite import binding
 
-from tilewright.target.cpu import Cpu
+from tilewright.target.cpu import Cpu, host_cpu
 
 
 @functools.cache
@@ -29,11 +30,22 @@ def _parsed(text: str, cpu: Cpu) -> Iterator[tuple[binding.TargetMachine, bindin
         yield machine, module
 
 
-def compile_text(text: str, cpu: Cpu) -> bytes:
+def emit_here(kind: str, text: str, cpu: Cpu) -> Any:
     with _parsed(text, cpu) as (machine, module):
-        return bytes(machine.emit_object(module))
+        return machine.emit_object(module) if kind == "object" else machine.emit_assembly(module)
+
+
+def _emit(kind: str, text: str, cpu: Cpu) -> Any:
+    if cpu.arch == host_cpu().arch:
+        return emit_here(kind, text, cpu)
+    from tilewright.codegen.llvm import isolated
+
+    return isolated.emit(kind, text, cpu)
+
+
+def compile_text(text: str, cpu: Cpu) -> bytes:
+    return bytes(_emit("object", text, cpu))
 
 
 def assembly(text: str, cpu: Cpu) -> str:
-    with _parsed(text, cpu) as (machine, module):
-        return str(machine.emit_assembly(module))
+    return str(_emit("assembly", text, cpu))

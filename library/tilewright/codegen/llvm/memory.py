@@ -6,6 +6,7 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tilewright.codegen.llvm import hvx, neon
 from tilewright.codegen.llvm.arithmetic import stored_as
 from tilewright.codegen.llvm.builder import Builder, Value, constant, constants, suffix, vector_type
 from tilewright.ir import dtypes
@@ -22,6 +23,9 @@ class Mask(NamedTuple):
 
     def is_full(self, lanes: int) -> bool:
         return self.dynamic is None and ~self.bits & (1 << lanes) - 1 == 0
+
+    def on(self, lanes: int) -> list[int]:
+        return [n for n in range(lanes) if self.bits >> n & 1]
 
 
 ALL, NONE = Mask(), Mask(0)
@@ -48,12 +52,33 @@ def _key(b: Builder, buffer: Buffer, pointer: Value, lanes: int, mask: Mask) -> 
     return pointer.ref, lanes, ALL if mask.is_full(lanes) else mask, b.versions.get(buffer)
 
 
+def _in_parts(b: Builder, pointer: Value, scalar: str, lanes: int, mask: Mask) -> str | None:
+    """The architecture, if it makes this access in its own way."""
+    whole = pointer.lanes == 1 and mask.is_full(lanes)
+    if b.cpu.arch == "hexagon":
+        return "hexagon" if lanes > 1 and (not whole or hvx.is_partial(scalar, lanes)) else None
+    fixed = pointer.lanes == 1 and not mask.dynamic and not whole and len(mask.on(lanes)) > 1
+    return "aarch64" if b.cpu.arch == "aarch64" and fixed else None
+
+
+def load_parts(b: Builder, buffer: Buffer, pointer: Value, like: Value, mask: Mask) -> Value | None:
+    """A masked load of `like`'s type, where LLVM's own would be slow or unsafe."""
+    match _in_parts(b, pointer, like.scalar, like.lanes, mask):
+        case "hexagon":
+            return hvx.load(b, buffer, pointer, like, mask.on(like.lanes), mask.dynamic)
+        case "aarch64":
+            return neon.load(b, buffer, pointer, like, mask.on(like.lanes))
+    return None
+
+
 def load(b: Builder, buffer: Buffer, pointer: Value, lanes: int, mask: Mask) -> Value:
-    """Consecutive elements from a scalar `pointer`, or one from each lane of a vector. Lanes off give 0."""
+    """Consecutive elements from a scalar `pointer`, or one from each lane of a vector. Lanes off give any value."""
     scalar, align = stored_as(buffer.dtype), dtypes.itemsize(buffer.dtype)
     key, wide, depth = _key(b, buffer, pointer, lanes, mask), vector_type(scalar, lanes), pointer.depth
     if (found := b.cache.get(key)) is not None:
         return found
+    if parts := load_parts(b, buffer, pointer, constant(0, scalar, lanes), mask):
+        return parts
     if pointer.lanes == 1 and mask.is_full(lanes):
         text = f"load {wide}, {pointer}, align {align}"
     else:
@@ -82,7 +107,11 @@ def load_strided(b: Builder, buffer: Buffer, pointer: Value, stride: int, lanes:
 
 def store(b: Builder, buffer: Buffer, pointer: Value, value: Value, mask: Mask) -> None:
     lanes = value.lanes
-    if pointer.lanes == 1 and mask.is_full(lanes):
+    if (arch := _in_parts(b, pointer, value.scalar, lanes, mask)) == "hexagon":
+        hvx.store(b, buffer, pointer, value, mask.on(lanes), mask.dynamic)
+    elif arch:
+        neon.store(b, buffer, pointer, value, mask.on(lanes))
+    elif pointer.lanes == 1 and mask.is_full(lanes):
         b.effect(f"store {value}, {pointer}, align {dtypes.itemsize(buffer.dtype)}", buffer)
     elif pointer.lanes == 1 and not mask.dynamic and (on := mask.bits & (1 << lanes) - 1).bit_count() == 1:
         # LLVM would make this a scalar store too, but of the type before a truncation, which is too wide.
@@ -142,7 +171,8 @@ def _network(size: int, group: int) -> tuple[list[list[tuple[int, int, tuple[int
 
 
 def transpose(b: Builder, rows: Sequence[Value], itemsize: int) -> list[Value]:
-    stages, places = _network(len(rows), min(len(rows), _BYTE_LANES // itemsize))
+    group = hvx.BYTES if b.cpu.arch == "hexagon" else _BYTE_LANES
+    stages, places = _network(len(rows), min(len(rows), group // itemsize))
     for stage in stages:
         rows = [b.shuffle(rows[a], rows[c], order) for a, c, order in stage]
         if rows[0].scalar in ("float", "double") and b.cpu.arch == "x86_64":

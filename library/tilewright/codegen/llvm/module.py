@@ -63,7 +63,7 @@ class Module:
         if name not in self.functions:
             raise BuildError(f"function {name!r} is called but not defined; build the module that has it")
         symbol, self.emitted[key] = f"{SYMBOL}_{len(self.emitted)}" if self.emitted else SYMBOL, None
-        func = for_cpu(self.functions[name], self.cpu.vector_bytes, self.cpu.threads)
+        func = for_cpu(self.functions[name], self.cpu)
         fixed = [param for param, flag in zip(func.params, constant) if flag and param not in func.written]
         made = Function(symbol, flat := lower(func, fixed))
         known = {*flat.state, *(p for p in flat.params if flat.origins[p] in fixed)}
@@ -88,6 +88,9 @@ class Module:
             raise BuildError(
                 f"function {name!r} needs {max(made.scratch, made.state)} bytes for its intermediates"
             )
+        total = made.scratch + made.state + sum(p.nbytes for p in flat.params)
+        if self.cpu.arch == "hexagon" and total >= 1 << 31:
+            raise BuildError(f"function {name!r} needs 2 GiB or more, and Hexagon's addresses have 32 bits")
         self.emitted[key] = made
         return made
 

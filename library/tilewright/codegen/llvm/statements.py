@@ -47,7 +47,7 @@ class Statements:
     def loop(self, loop: For) -> None:
         b, v, var = self.b, self.v, loop.var
         if loop.kind == "vectorized":
-            v.lane, v.lanes = var, 1 << (var.extent - 1).bit_length()
+            v.lane, v.lanes = var, b.cpu.lanes(var.extent)
             self.body(loop.body)
             v.lane, v.lanes = None, 1
         elif loop.kind == "unroll":
@@ -76,7 +76,7 @@ class Statements:
                     return False
             case _:
                 return False
-        v.lane, v.lanes, parts = lane, 1 << (lane.extent - 1).bit_length(), []
+        v.lane, v.lanes, parts = lane, b.cpu.lanes(lane.extent), []
         masks: list[int] = []
         for v.known[step] in range(count):
             tests = [(1 << lane.extent) - 1, *map(v.fixed, guards)]

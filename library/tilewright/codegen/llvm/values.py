@@ -33,6 +33,7 @@ class Values:
 
     def __init__(self, b: Builder, base: Callable[[Buffer], Value], status: Value) -> None:
         self.b, self.base, self.status = b, base, status
+        b.base = base
         self.known: dict[Var, int] = {}
         self.running: dict[Var, Value] = {}
         self.unrolled: list[Var] = []
@@ -240,7 +241,7 @@ class Values:
                 )
             raw = memory.load(b, buffer, pointer, 1, ALL)
         elif at.stride == 1:
-            raw = memory.load(b, buffer, self.pointer(buffer, at), lanes, mask)
+            raw = memory.load(b, buffer, self.pointer(buffer, at), lanes, self.needed(buffer, at, lanes))
         elif at.stride and (column := self._column(buffer, index, at)):
             raw = column
         elif (
@@ -252,6 +253,13 @@ class Values:
         else:
             raw = memory.load(b, buffer, self.spread(buffer, at), lanes, mask)
         return arithmetic.from_memory(b, raw, buffer.dtype)
+
+    def needed(self, buffer: Buffer, at: Resolved, count: int) -> Mask:
+        """The mask for a load of `count` elements. Only x86's are cheap: elsewhere, none if all are inside."""
+        if self.b.cpu.arch == "x86_64":
+            return self.mask
+        span = Index(at.terms, at.offset)
+        return ALL if span.lo >= 0 and span.hi + count <= buffer.size else self.mask
 
     def _column(self, buffer: Buffer, index: Index, at: Resolved) -> Value | None:
         """A strided vector, where an unrolled loop walks along the rows: load them whole, and transpose."""

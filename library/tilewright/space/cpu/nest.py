@@ -42,7 +42,7 @@ class Nest:
         self.host_handles, handles = handles[: len(self.hosts)], handles[len(self.hosts) :]
         self.units = [rv for rv, loop in zip(handles, own) if loop.extent == 1]
         self.loops = [rv for rv, loop in zip(handles, own) if loop.extent > 1]
-        self.lanes = lanes_for([self.block], self.cpu.vector_bytes)
+        self.lanes = lanes_for([self.block], self.cpu)
         self.merged: list[list[Var]] = []
         self.measure()
 

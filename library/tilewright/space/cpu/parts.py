@@ -117,6 +117,10 @@ class FuseAndTile(ScheduleRule):
         if threads > 1:
             share(sch, cpu, loops, whole=True)
 
+    def nest(self, sch: Schedule, block: BlockRV, label: str | None) -> Nest:
+        """A block's loops, and the CPU to tile them for. With a `label`, a subclass may take decisions."""
+        return Nest(sch, self.context.target.cpu, block)
+
     def unit(self, sch: Schedule, name: str, top: bool) -> None:
         """Schedule a block, or the reduction whose epilogue it is. At the `top`, threads share it."""
         func, cpu = sch.func, self.context.target.cpu
@@ -128,7 +132,7 @@ class FuseAndTile(ScheduleRule):
                 break
         label = stages.label(self.context, sch, block.name)
         threads = _threads(self.context, sch, label, stages.work(block.definition)) if top else 1
-        nest = Nest(sch, cpu, sch.get_block(block.name))
+        nest = self.nest(sch, sch.get_block(block.name), label)
         self.done.add(block.name)
         if not block.definition.reducer:
             loops = schedule_map(nest, sch, label)
@@ -136,7 +140,7 @@ class FuseAndTile(ScheduleRule):
         tiling = Tiling(nest, label, threads)
         for helper in tiling.helpers:
             self.done.add(helper.name)
-            inner = Nest(sch, cpu, helper)
+            inner = self.nest(sch, helper, None)
             loops = schedule_map(inner, None, "")
             if (
                 not inner.hosts
