@@ -175,6 +175,38 @@ def test_convolutions_are_channels_last_and_absorb_what_follows():
         assert sum(p.constant for p in func.params) <= 3  # weights and biases: no batch norm is left
 
 
+@pytest.mark.parametrize(
+    ("shape", "pads", "tile"),
+    [
+        ((1, 48, 16, 12), [1, 1, 1, 1], 4),
+        ((2, 48, 13, 10), [0, 2, 0, 1], 4),
+        ((9, 160, 2, 2), [1, 1, 1, 1], 2),
+    ],
+)
+def test_wide_3x3_convolutions_take_fewer_products(shape, pads, tile):
+    g, channels = Graph(), shape[1]
+    y = g.input(g.random(*shape, scale=1))
+    for _ in range(2):
+        y = g(
+            "Relu",
+            g("Conv", y, g.random(channels, channels, 3, 3, scale=0.04), g.random(channels), pads=pads),
+        )
+    fast, direct = load(g, [y]), tw.load_onnx(g.model(y), winograd=False)
+    assert max(array.size for array in fast.constants.values()) == ((tile + 2) * channels) ** 2
+    assert flops(fast) < 0.7 * flops(direct)
+    np.testing.assert_allclose(tw.build(fast, "llvm")(**g.feeds)[y], *g.expected(y), atol=3e-5, strict=True)
+
+
+def test_a_long_chain_of_views_stays_small():
+    g = Graph()
+    y = g.input(g.random(6, 35))
+    for shape in [[10, 21], [14, 15], [6, 35]] * 15:
+        y = g("Reshape", g("Transpose", y), shape)
+    module = load(g, [y])
+    assert len(module.script()) < 100_000
+    assert_close([tw.reference(module, *g.feeds.values())], g, [y])
+
+
 def test_a_module_prints_and_parses():
     module = load(*gpt2())
     assert tw.parse(module.script()).script() == module.script()

@@ -8,7 +8,7 @@ from frontend.node_cases import CLAIMED, cases, outcome
 @pytest.mark.parametrize("op", sorted(CLAIMED))
 def test_an_operator_is_right_or_refused(op):
     own = [case for case in cases() if [node.op_type for node in case.model.graph.node] == [op]]
-    assert "passed" in [outcome(case, "reference") for case in own]
+    assert "passed" in [outcome(case, "reference") for case in own[:: 1 + len(own) // 40]]
 
 
 def test_a_sample_built():

@@ -81,6 +81,7 @@ def _checked(parameter: inspect.Parameter, value: Any) -> Any:
         return dtypes.checked(value)
     several = value if isinstance(value, tuple | list) else [value]
     whole = all(isinstance(n, Integral) and not isinstance(n, bool) for n in several)
+    real = isinstance(value, Real) and not isinstance(value, bool)
     match kind:
         case "int" if whole and isinstance(value, Integral) and int(value) >= 1:
             return int(value)
@@ -88,7 +89,7 @@ def _checked(parameter: inspect.Parameter, value: Any) -> Any:
             return int(value) if isinstance(value, Integral) else tuple(map(int, several))
         case "Padding" if value == "same":
             return value
-        case "float" if isinstance(value, Real) and not isinstance(value, bool) and abs(value) <= 1e308:
+        case "float" if real and abs(value) < 1e308:
             return float(value)
         case "bool" if value in (True, False):
             return bool(value)

@@ -34,11 +34,15 @@ class Axis(Position):
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
-    """A placeholder, or a stage with its definition and the tensors that it reads."""
+    """A placeholder, or a stage with its definition and the tensors that it reads.
+
+    In a model, the dimensions of a stage are stored in whatever order suits, unless it is `ordered`.
+    """
 
     buffer: Buffer
     definition: Definition | None = None
     sources: tuple[Tensor, ...] = ()
+    ordered: bool = False
 
     @property
     def name(self) -> str:

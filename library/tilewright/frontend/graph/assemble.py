@@ -13,9 +13,9 @@ from tilewright.frontend.graph.fusion import fuse
 from tilewright.frontend.graph.layout import lay_out
 from tilewright.frontend.graph.stages import is_contraction
 from tilewright.frontend.graph.tidy import Order, Tidied, reordered
-from tilewright.frontend.tensor import Names, Tensor, function, identifier
+from tilewright.frontend.tensor import Names, Tensor, function, identifier, redirect
 from tilewright.ir import builder
-from tilewright.ir.expr import Buffer
+from tilewright.ir.expr import Buffer, Load
 from tilewright.ir.key import workload_key
 from tilewright.ir.module import IRModule
 from tilewright.ir.program import Definition, PrimFunc
@@ -63,9 +63,11 @@ def assemble(
 
 def _function(tidied: Tidied) -> PrimFunc:
     """Inputs get plain names, since the function serves every equal group."""
-    for buffer in list(tidied.inputs):
-        tidied.reshape(buffer, buffer.shape, lambda at: at, "w" if buffer.constant else "x")
-    return function("main", [*tidied.inputs, tidied.stages[-1].buffer], tidied.stages)
+    plain = {buffer: replace(buffer, name="w" if buffer.constant else "x") for buffer in tidied.inputs}
+    stages = [
+        redirect(stage, lambda buffer, at: Load(plain.get(buffer, buffer), at)) for stage in tidied.stages
+    ]
+    return function("main", [*plain.values(), stages[-1].buffer], stages)
 
 
 def _title(group: Sequence[Definition], stages: Sequence[Definition]) -> str:

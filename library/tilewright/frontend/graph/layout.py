@@ -30,6 +30,8 @@ from tilewright.ir.expr import Buffer, Const, Expr, IndexValue, Load, Op
 from tilewright.ir.index import Index, Lookup, Var
 from tilewright.ir.program import Definition
 
+MAX_VIEW_DIVISIONS = 24
+
 
 @dataclass(frozen=True)
 class Graph:
@@ -75,7 +77,8 @@ class _Placer:
             stage = redirect(tensor.definition, self.read)
             stage = stage if exact else replace(stage, value=stage.value.rewrite(_by_reciprocal))
             axes = stage.spatial
-            element = stage.value if stage.reducer is None and _is_view(stage.value) else self.store(stage)
+            is_view = stage.reducer is None and not tensor.ordered and _is_view(stage.value)
+            element = stage.value if is_view else self.store(stage, tensor.ordered)
         self.views[tensor.buffer] = axes, element
 
     def read(self, buffer: Buffer, at: tuple[Index, ...]) -> Expr:
@@ -100,14 +103,14 @@ class _Placer:
         ):
             copy = compute(tensor.shape, lambda *i: tensor[i], "copy").definition
             assert copy is not None
-            element = self.store(redirect(copy, self.read), row_major=True)
+            element = self.store(redirect(copy, self.read), ordered=True)
         assert isinstance(element, Load)
         return element.buffer
 
-    def store(self, stage: Definition, row_major: bool = False) -> Expr:
+    def store(self, stage: Definition, ordered: bool = False) -> Expr:
         """Add `stage`, and return its element in terms of its original axes."""
         used = stage.value.vars.union(stage.init.vars if stage.init else ())
-        place = {a: a.index for a in stage.spatial if a.extent > 1 and (row_major or a in used)}
+        place = {a: a.index for a in stage.spatial if a.extent > 1 and (ordered or a in used)}
         spatial, over = list(place), list(stage.reduce)
         while division := _dividing_axis(stage):
             axis, by = division
@@ -118,14 +121,14 @@ class _Placer:
             if axis in place:
                 place |= {high: place[axis] // by, low: place[axis] % by}
         stage = replace(stage, axes=(*spatial, *over), spatial=tuple(spatial))
-        if not row_major:
+        if not ordered:
             spatial, over = self.order(stage)
         term, factor = _scaled(stage.value) if _is_plain_sum(stage) else (stage.value, 1.0)
         if not 1e-8 < abs(factor) < 1e8:
             term, factor = stage.value, 1.0
         buffer = Buffer(stage.buffer.name, tuple(axis.extent for axis in spatial), term.dtype)
         stage = replace(stage, buffer=buffer, axes=(*spatial, *over), spatial=tuple(spatial), value=term)
-        buffer = buffer if row_major else self.by_content.setdefault(self.content(stage), buffer)
+        buffer = buffer if ordered else self.by_content.setdefault(self.content(stage), buffer)
         self.stages.setdefault(buffer, stage)
         element = Load(buffer, tuple(place[axis] for axis in spatial))
         return element if factor == 1 else expr.op("mul", element, expr.const(factor, buffer.dtype))
@@ -178,8 +181,10 @@ def _by_reciprocal(node: Expr) -> Expr:
 def _is_view(value: Expr) -> bool:
     match value:
         case Op("mul", (Load() as load, Const()) | (Const(), Load() as load), "float32" | "float64"):
-            return not load.operands
-    return isinstance(value, Const | Load) and not value.operands
+            return _is_view(load)
+        case Load(_, at):
+            return not value.operands and len(divisions(*at)) <= MAX_VIEW_DIVISIONS
+    return isinstance(value, Const)
 
 
 def _is_plain_sum(stage: Definition) -> bool:
@@ -199,9 +204,15 @@ def _scaled(value: Expr) -> tuple[Expr, float]:
 
 
 def _dividing_axis(stage: Definition) -> tuple[Var, int] | None:
-    for atom in divisions(*(e for node in nodes(stage) for e in node.indices)):
-        if (axis := atom.of.var) and axis.extent % atom.by == 0:
-            return axis, atom.by
+    """An axis and a factor to split it by. Part of a buffer is read as it is, if its address is linear."""
+    for node in nodes(stage):
+        match node:
+            case Load(buffer, at) if points(node.vars) != buffer.size:
+                if not divisions(index.flatten(at, buffer.shape)):
+                    continue
+        for atom in divisions(*node.indices):
+            if (axis := atom.of.var) and axis.extent % atom.by == 0:
+                return axis, atom.by
     return None
 
 

@@ -50,10 +50,8 @@ class Tidied:
     def accesses(self, buffer: Buffer) -> list[tuple[Definition, At]]:
         return [(stage, at) for stage in self.stages for b, at in _accesses(stage) if b is buffer]
 
-    def reshape(
-        self, old: Buffer, shape: Sequence[int], move: Callable[[At], Sequence[Index]], name: str = ""
-    ) -> Buffer:
-        new = replace(old, shape=tuple(shape), name=name or old.name)
+    def reshape(self, old: Buffer, shape: Sequence[int], move: Callable[[At], Sequence[Index]]) -> Buffer:
+        new = replace(old, shape=tuple(shape))
 
         def load(buffer: Buffer, at: At) -> Expr:
             return Load(new, tuple(move(at))) if buffer is old else Load(buffer, at)
@@ -175,7 +173,7 @@ def _inlined(group: Sequence[Definition]) -> list[Definition]:
 
     @cache
     def size(node: Expr) -> int:
-        return 1 + sum(map(size, node.operands))
+        return 1 + len(divisions(*node.indices)) + sum(map(size, node.operands))
 
     for position in reversed(range(len(stages) - 1)):
         producer = stages[position]

@@ -50,8 +50,8 @@ Scope = MutableMapping[str, Datum | _Lost]
 Opsets = Mapping[str, int]
 
 
-def convert(model: ModelProto, shapes: Mapping[str, Sequence[int]]) -> IRModule:
-    walker, given = _Walker(model), inputs(model.graph, shapes)
+def convert(model: ModelProto, shapes: Mapping[str, Sequence[int]], winograd: bool) -> IRModule:
+    walker, given = _Walker(model, winograd), inputs(model.graph, shapes)
     results = walker.graph(model.graph, dict(given), _opsets(model), 0)
     if walker.unsupported:
         lines = [
@@ -73,8 +73,8 @@ def convert(model: ModelProto, shapes: Mapping[str, Sequence[int]]) -> IRModule:
 def _opsets(owner: ModelProto | FunctionProto) -> Opsets:
     opsets = {_domain(entry.domain): entry.version for entry in owner.opset_import}
     newest = onnx.defs.onnx_opset_version()
-    if not OLDEST_OPSET <= opsets.get("", newest) <= newest:
-        raise ProgramError(f"the model has opset {opsets['']}; supported are {OLDEST_OPSET} to {newest}")
+    if opsets.get("", newest) > newest:
+        raise ProgramError(f"the model has opset {opsets['']}, but this onnx package knows only {newest}")
     return opsets
 
 
@@ -98,9 +98,9 @@ def _array(tensor: onnx.TensorProto) -> Array:
 
 
 class _Walker:
-    def __init__(self, model: ModelProto) -> None:
+    def __init__(self, model: ModelProto, winograd: bool) -> None:
         self.functions = {(f.domain, f.name, f.overload): f for f in model.functions}
-        self.constants = Constants()
+        self.constants, self.winograd = Constants(), winograd
         self.unsupported: dict[str, list[str]] = {}
         self.count = 0
 
@@ -154,6 +154,8 @@ class _Walker:
         if len(known) < len(given):
             return [_Lost.CONSTANT if folds else _Lost.TENSOR] * len(node.output)
         schema = onnx.defs.get_schema(op, opsets[""], "")
+        if schema.since_version < onnx.defs.get_schema(op, max(opsets[""], OLDEST_OPSET), "").since_version:
+            raise ProgramError(f"its meaning before opset {OLDEST_OPSET} is not supported")
         if not schema.min_input <= len(given) <= schema.max_input:
             raise ProgramError(f"it cannot take {len(given)} input(s)")
         if folds:
@@ -162,7 +164,7 @@ class _Walker:
             body = _definition(schema, node, known, opsets[""])
             defaults = [a.default_value for a in schema.attributes.values() if a.default_value.type]
             return self.call(body, node, given, {**opsets, **_opsets(body)}, depth, defaults)
-        seen = Node(node, schema, known, self.constants)
+        seen = Node(node, schema, known, self.constants, self.winograd)
         results = OPERATORS[op](seen)
         if ignored := seen.ignored():
             raise ProgramError(f"its {ignored[0]} is not supported")

@@ -10,7 +10,7 @@ import numpy as np
 from onnx import NodeProto
 
 from tilewright.errors import ProgramError
-from tilewright.frontend import arrays, nn
+from tilewright.frontend import arrays, nn, winograd
 from tilewright.frontend import value as v
 from tilewright.frontend.arrays import along, dimension, dimensions, elementwise, without
 from tilewright.frontend.einsum import contract
@@ -60,8 +60,13 @@ def _window(node: Node, size: Sequence[int]) -> nn.Window:
 
 @converts("Conv")
 def _conv(node: Node) -> Tensor:
-    x, w = node[0], node[1]
-    y = nn.conv(x, w, _window(node, w.shape[2:]), node.get("group"), arrays.accumulator(x.dtype))
+    x, w, known, groups = node[0], node[1], node.datum(1), node.get("group")
+    window = _window(node, w.shape[2:])
+    allowed = node.winograd and groups == 1
+    if allowed and isinstance(known, np.ndarray) and (tile := winograd.best_tile(x, known, window)):
+        y = winograd.conv(x, known, window, tile, lambda array: node.constants.tensor(array, w.name))
+    else:
+        y = nn.conv(x, w, window, groups, arrays.accumulator(x.dtype))
     return nn.epilogue(y, node.optional(2), None, x.dtype, axis=1)
 
 

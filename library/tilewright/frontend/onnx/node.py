@@ -62,9 +62,14 @@ class Node:
     """It notes what its operator asks for, so that an input or attribute that is ignored can be refused."""
 
     def __init__(
-        self, proto: onnx.NodeProto, schema: Any, inputs: Sequence[Datum | None], constants: Constants
+        self,
+        proto: onnx.NodeProto,
+        schema: Any,
+        inputs: Sequence[Datum | None],
+        constants: Constants,
+        winograd: bool,
     ) -> None:
-        self.proto, self.inputs, self.constants = proto, inputs, constants
+        self.proto, self.inputs, self.constants, self.winograd = proto, inputs, constants, winograd
         self.op, self.version, self.stage = proto.op_type, schema.since_version, proto.op_type.lower()
         self.defaults = {
             k: _value(a.default_value) for k, a in schema.attributes.items() if a.default_value.type
