@@ -72,7 +72,13 @@ class GeneratorActor(Actor):
         self._generators: dict[str, Any] = {}
 
     def open(
-        self, key: str, script: str, target: str, history: list[Trial], neighbours: list[str | Decisions]
+        self,
+        key: str,
+        script: str,
+        target: str,
+        made: int,
+        history: list[Trial],
+        neighbours: list[str | Decisions],
     ) -> str | None:
         """Each generator may hold a process, so this closes the longest unused if need be, and names it."""
         from tilewright.search.generator import Generator
@@ -80,7 +86,7 @@ class GeneratorActor(Actor):
 
         make, parts = self._kit.generator or Generator, SearchParts(**self._kit.search)
         with self._working(), _unless_stuck():
-            seed = self._kit.seed + len(history)  # so that a resumed search draws anew
+            seed = self._kit.seed + made  # so that a resumed search draws anew
             self._generators[key] = make(script, target, parts, seed, history, neighbours)
         if len(self._generators) <= MAX_OPEN:
             return None

@@ -90,8 +90,13 @@ def _cpu(target: Target, cores: tuple[int, ...]) -> Device:
 
 
 def _accelerators(target: Target, cores: tuple[int, ...]) -> list[Device]:
-    """The one place where the pipeline lists OpenCL and CUDA devices."""
-    raise TargetError(f"it has no {target.kind} device")
+    """Where the pipeline lists OpenCL and CUDA devices. One on the CPU takes every core."""
+    from tilewright.runtime.devices import accelerators
+
+    return [
+        Device(str(target), str(a.resolved), str(a.local), a.hardware, a.name, cores if a.on_cpu else ())
+        for a in accelerators(target)
+    ]
 
 
 def _cpu_model() -> str | None:

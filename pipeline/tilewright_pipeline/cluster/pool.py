@@ -107,15 +107,17 @@ class Pool:
                 search.post, search.epoch = self._generator(), -1
             post, standing = search.post, search.standing
             if not search.is_open:
-                known = await asyncio.to_thread(standing.knowledge, self._recorder)
+                known = await standing.knowledge(self._recorder)
                 epoch, key = post.epoch, standing.task.key
-                if closed := await post.call("open", key, standing.workload.script, self.target, *known):
+                if closed := await post.call(
+                    "open", key, standing.workload.script, self.target, standing.trials, *known
+                ):
                     next(other for other in self.searches if other.standing.task.key == closed).epoch = -1
                 search.epoch, search.life = epoch, search.life + 1
             return post
 
     async def _consult(self, batch: Batch, method: str, argument: object, otherwise: Any) -> Any:
-        """Call the generator that proposed the batch. Its successor learns from the store instead."""
+        """Call the generator that proposed the batch. Its successor learns from the rows instead."""
         search = batch.grant.task
         if search.post and search.is_open and batch.life == search.life:
             with contextlib.suppress(Lost):
@@ -193,7 +195,7 @@ class Pool:
         trial_id = self._recorder.add_trial(
             standing.task, trial.trace or None, trial.status, device=device, **_columns(candidate, trial)
         )
-        standing.count(candidate, trial_id, trial.latency_s if trial.ok else None, trial.error)
+        standing.count(candidate, trial, trial_id)
         batch.trials.append(trial)
 
     async def final(self, standing: Standing, seat: Seat) -> None:

@@ -26,7 +26,13 @@ LOOPBACK = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     "RAY_AUTH_MODE": "token",
 }
-_INHERITED = ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS", "RAY_REDIS_ADDRESS", "RAY_AUTH_TOKEN_PATH")
+_INHERITED = (
+    "RAY_ADDRESS",
+    "RAY_API_SERVER_ADDRESS",
+    "RAY_REDIS_ADDRESS",
+    "RAY_AUTH_TOKEN_PATH",
+    "RAY_RUNTIME_ENV_HOOK",
+)
 IN_RAY_JOB = "RAY_JOB_CONFIG_JSON_ENV_VAR"
 REAL_HOME = "TILEWRIGHT_REAL_HOME"
 
@@ -84,26 +90,31 @@ def short_folder() -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def lean_nodes(*, logs: bool) -> Iterator[None]:
-    """Nodes started in here have no dashboard, autoscaler or metrics agent: seconds saved, and idle load."""
+def lean_nodes(*, logs: bool = False, runtime_envs: bool = False) -> Iterator[None]:
+    """Nodes started in here have no dashboard, autoscaler or agents.
+
+    Those take seconds to start, wake on the cores being timed, and can outlive a killed driver by a minute.
+    """
     from ray._private import node, ray_constants, services, utils
 
     raylet: Any = sys.modules["ray._raylet"]
-    start_raylet, python_for = (
-        node.Node.start_raylet,
-        services._build_python_executable_command_memory_profileable,
-    )
+    start_raylet = node.Node.start_raylet
+    python_for = services._build_python_executable_command_memory_profileable
+    ports = {
+        ray_constants.PROCESS_TYPE_DASHBOARD_AGENT: "METRICS_AGENT METRICS_EXPORT DASHBOARD_AGENT_LISTEN"
+    }
+    if not runtime_envs:
+        ports[ray_constants.PROCESS_TYPE_RUNTIME_ENV_AGENT] = "RUNTIME_ENV_AGENT"
 
     def without_agent_ports(self: Any, *args: Any) -> None:
-        for name in ("METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN"):  # -1 stands for unused
-            raylet.persist_port(
-                self.get_session_dir_path(), self.node_id, getattr(raylet, f"{name}_PORT_NAME"), -1
-            )
+        for name in " ".join(ports.values()).split():  # -1 stands for unused
+            port_name = getattr(raylet, f"{name}_PORT_NAME")
+            raylet.persist_port(self.get_session_dir_path(), self.node_id, port_name, -1)
         start_raylet(self, *args)
 
     def idle_for_agent(component: str, *args: Any) -> list[str]:
-        is_agent = component == ray_constants.PROCESS_TYPE_DASHBOARD_AGENT
-        return [sys.executable, "-S", "-c", _OUTWAIT_PARENT] if is_agent else python_for(component, *args)
+        idle = [sys.executable, "-S", "-c", _OUTWAIT_PARENT]
+        return idle if component in ports else python_for(component, *args)
 
     skipped = ["start_api_server", "start_monitor"] + ([] if logs else ["start_log_monitor"])
     methods: dict[str, Any] = dict.fromkeys(skipped, lambda *_, **__: None)

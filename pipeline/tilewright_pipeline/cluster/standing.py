@@ -1,24 +1,24 @@
-"""How a task stands, and what its search starts from. Rows give both, at a restart as at a resume."""
+"""How a task stands, and what its search starts from."""
 
 from __future__ import annotations
 
+import asyncio
+import bisect
 import json
-from collections.abc import Sequence
+from collections import deque
 from dataclasses import dataclass, field
-
-import pyarrow.compute as pc
 
 from tilewright.search.trial import OK, Candidate, Decisions, Trial
 from tilewright_pipeline.job.spec import Workload
 from tilewright_pipeline.store import parts
 from tilewright_pipeline.store.jobs import Task
 from tilewright_pipeline.store.recorder import Recorder
-from tilewright_pipeline.store.schema import GROUP
+from tilewright_pipeline.store.schema import GROUP, Row
 
 FINALISTS = 4
 DEFAULT = "default"
 _TOLD = ("trace", "status", "latency_s", "spread", "error")
-_BEST_INHERITED, _LATEST_INHERITED = 64, 128
+_BEST, _LATEST = 64, 192  # the trials that a new generator learns from: of this job, and of earlier ones
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,9 @@ class Standing:
     abandoned: bool = False
     error: str | None = None
     _proposed: set[int] = field(default_factory=set)
+    _best: list[Trial] = field(default_factory=list)
+    _latest: deque[Trial] = field(default_factory=lambda: deque(maxlen=_LATEST))
+    _inherited: tuple[list[Trial], list[Decisions]] | None = None
 
     @property
     def latency_s(self) -> float | None:
@@ -68,12 +71,16 @@ class Standing:
         self._proposed.add(mark)
         return new
 
-    def count(self, candidate: Candidate, trial_id: str, latency_s: float | None, error: str | None) -> None:
+    def count(self, candidate: Candidate, trial: Trial, trial_id: str) -> None:
         self.trials += 1
-        if latency_s is None:
-            self.failed, self.error = self.failed + 1, error
-        else:
-            self.rank(Entry(latency_s, trial_id, candidate))
+        self._latest.append(trial)
+        if trial.latency_s is None:
+            self.failed, self.error = self.failed + 1, trial.error
+        elif len(self._best) < _BEST or trial.latency_s < _latency(self._best[-1]):
+            bisect.insort(self._best, trial, key=_latency)
+            del self._best[_BEST:]
+        if trial.latency_s is not None:
+            self.rank(Entry(trial.latency_s, trial_id, candidate))
 
     def rank(self, entry: Entry) -> None:
         self.leaders = sorted([*self.leaders, entry], key=lambda leader: leader.latency_s)[:FINALISTS]
@@ -85,37 +92,42 @@ class Standing:
         for row in recorder.stored_for(self.task):
             candidate = Candidate(-1, row["trace"] or "", json.loads(row["decisions"] or "{}"), row["origin"])
             self.is_new(candidate)
-            self.count(candidate, row["trial_id"], row["latency_s"], row["error"])
+            self.count(candidate, _trial(row), row["trial_id"])
 
-    def knowledge(self, recorder: Recorder) -> tuple[list[Trial], Sequence[Decisions]]:
-        """Stored trials to learn from and not repeat, and stored schedules to measure first.
+    async def knowledge(self, recorder: Recorder) -> tuple[list[Trial], list[Decisions]]:
+        """Trials for a new generator to learn from and not repeat, and stored schedules to measure first."""
+        self._inherited = self._inherited or await asyncio.to_thread(self._inherit, recorder)
+        others, first = self._inherited
+        return list(dict.fromkeys([*others, *self._best, *self._latest])), first
 
-        The default and the best schedules of other jobs are measured again, so that this job's best is never
-        worse than the store's and its gain is its own.
+    def _inherit(self, recorder: Recorder) -> tuple[list[Trial], list[Decisions]]:
+        """The default and the best schedules of other jobs are measured again, so that this job's best is
+        never worse than the store's, and its gain is its own.
         """
         task, store = self.task, recorder.store
         seeds = store.seeds(self.workload.func, task.resolved_target, task.hardware)
-        first = [seed.decisions for seed in seeds]
-        if not self.trials and not any(seed.latency_s for seed in seeds):
+        first: list[Decisions] = [seed.decisions for seed in seeds]
+        if not any(seed.latency_s for seed in seeds):
             return [], first
-        recorder.flush()
-        alike = pc.field("blocks") == task.blocks
-        for column, value in zip(GROUP, task.group):
+        import pyarrow.compute as pc
+
+        alike = (pc.field("job_id") != recorder.job_id) & ~pc.field("is_default")
+        for column, value in zip((*GROUP, "blocks", "status"), (*task.group, task.blocks, OK)):
             alike &= pc.field(column) == value
-        columns = ["job_id", *_TOLD, "decisions", "is_default", "origin", "created_at"]
-        table = parts.select(store.files, parts.TRIALS, alike & pc.field("trace").is_valid(), columns)
-        ours = pc.field("job_id") == recorder.job_id
-        others = table.filter(~ours & ~pc.field("is_default") & (pc.field("status") == OK))
-        inherited = [
-            others.take(pc.sort_indices(others, [order])[:count])
-            for order, count in (
-                (("latency_s", "ascending"), _BEST_INHERITED),
-                (("created_at", "descending"), _LATEST_INHERITED),
-            )
-        ]
-        rows = {row["trace"]: row for part in inherited for row in part.to_pylist()}
-        kept = [row for row in rows.values() if json.loads(row["decisions"] or "{}") not in first]
-        kept += table.filter(ours).sort_by("created_at").to_pylist()
+        table = parts.select(store.files, parts.TRIALS, alike, [*_TOLD, "origin", "decisions", "created_at"])
+        best = table.take(pc.sort_indices(table, [("latency_s", "ascending")])[:_BEST])
+        latest = table.take(pc.sort_indices(table, [("created_at", "descending")])[:_LATEST])
+        rows = {row["trace"]: row for row in best.to_pylist() + latest.to_pylist() if row["trace"]}
         return [
-            Trial(**{name: row[name] for name in _TOLD}, origin=row["origin"] or "") for row in kept
+            _trial(row) for row in rows.values() if json.loads(row["decisions"] or "{}") not in first
         ], first
+
+
+def _latency(trial: Trial) -> float:
+    return trial.latency_s or 0.0
+
+
+def _trial(row: Row) -> Trial:
+    return Trial(
+        **{name: row[name] for name in _TOLD} | {"trace": row["trace"] or "", "origin": row["origin"]}
+    )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import json
+import logging
 import os
 import shlex
 import shutil
@@ -78,6 +79,8 @@ class Submitter:
             raise ClusterError(f"submit takes the dashboard's URL, such as http://head:8265, not {address}")
         from ray.job_submission import JobSubmissionClient
 
+        for name in ("modules.dashboard_sdk", "modules.job.sdk"):
+            logging.getLogger(f"ray.dashboard.{name}").setLevel(logging.WARNING)
         # Ray would let these variables override the address that the user typed.
         with self._reaching(), variables({"RAY_ADDRESS": None, "RAY_API_SERVER_ADDRESS": None}):
             self._client: Any = JobSubmissionClient(self.address)
