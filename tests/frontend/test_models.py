@@ -207,6 +207,16 @@ def test_a_long_chain_of_views_stays_small():
     assert_close([tw.reference(module, *g.feeds.values())], g, [y])
 
 
+def test_a_chain_of_gathers_is_a_call_each():
+    g = Graph()
+    table, y = g.name_of(g.rng.permutation(9)), g.input(np.arange(5))
+    for _ in range(20):
+        y = g("Gather", table, y)
+    module = load(g, [y])
+    assert (len(module), len(module["main"].body)) == (2, 20)
+    assert_close(tw.build(module, "llvm")(**g.feeds).values(), g, [y])
+
+
 def test_a_module_prints_and_parses():
     module = load(*gpt2())
     assert tw.parse(module.script()).script() == module.script()

@@ -33,7 +33,7 @@ def fuse(stages: Sequence[Definition], results: Sequence[Buffer]) -> list[Group]
             if len(source) + len(target) > MAX_STAGES:
                 continue
             merged = sorted(source + target, key=position.__getitem__)
-            if rule(source, target, merged):
+            if rule(source, target, merged) and not rules.nests_gathers(merged):
                 home.update(dict.fromkeys(merged, merged))
     return [home[stage] for stage in stages if home[stage][-1] is stage]
 
@@ -44,14 +44,23 @@ class _Rules:
     def __init__(self, stages: Sequence[Definition]) -> None:
         self.heavy = set(filter(is_contraction, stages))
         self.row_counts: dict[Definition, set[int]] = {}
+        self.gather_depths: dict[Definition, int] = {}
         statistics: set[Buffer] = set()
+        depths: dict[Buffer, int] = {}
         for stage in stages:
+            depths[stage.buffer] = max((depths.get(b, 0) for b in stage.reads), default=0) + _gathers(stage)
+            if _gathers(stage):
+                self.gather_depths[stage] = depths[stage.buffer]
             size = stage.buffer.size
             sizes = set() if stage in self.heavy else {b.size for b in stage.reads if b in statistics}
             reduces = stage.reducer is not None and stage not in self.heavy
             self.row_counts[stage] = {size} if reduces else {n for n in sizes if n < size}
             if reduces or size in sizes:
                 statistics.add(stage.buffer)
+
+    def nests_gathers(self, group: Group) -> bool:
+        """Whether one gather may feed another. Inlined, a chain of them would grow exponentially."""
+        return len({self.gather_depths[stage] for stage in group if stage in self.gather_depths}) > 1
 
     def rows_of(self, group: Group) -> set[int]:
         """The sizes of the statistics that `group` makes or broadcasts."""
@@ -91,9 +100,13 @@ def _only_maps(group: Group) -> bool:
     return all(stage.reducer is None for stage in group)
 
 
+def _gathers(stage: Definition) -> bool:
+    return any(load.operands for load in stage.loads)
+
+
 def _is_cheap(stage: Definition) -> bool:
     costly = any(isinstance(node, Op) and node.name in TRANSCENDENTALS for node in nodes(stage))
-    return not costly and not any(load.operands for load in stage.loads)
+    return not costly and not _gathers(stage)
 
 
 def _in_step(producer: Definition, group: Group) -> bool:
