@@ -66,7 +66,9 @@ def new_name() -> str:
 def opened(files: Files, path: str, dictionaries: Sequence[str] | None = None) -> Iterator[pq.ParquetFile]:
     try:
         with files.open(path) as file:
-            yield pq.ParquetFile(file, read_dictionary=dictionaries)
+            metadata = pq.read_metadata(file)
+            present = set(metadata.schema.names).intersection(dictionaries or ())
+            yield pq.ParquetFile(file, metadata=metadata, read_dictionary=present or None)
     except FileNotFoundError:
         raise
     except (pa.ArrowException, OSError) as error:

@@ -110,7 +110,7 @@ class Recorder:
             return known
         task = Task(
             workload=key,
-            workload_name=name,
+            workload_name=name.encode(errors="replace").decode(),
             target=str(Target.parse(target)),
             resolved_target=str(resolved),
             hardware=hardware,
@@ -120,7 +120,7 @@ class Recorder:
             shapes=json.dumps([param.shape for param in func.params]),
             flops=float(flops(func)),
             blocks=json.dumps(list(func.blocks)),
-            script=f"workloads/{key}-{hashlib.sha256(script).hexdigest()[:8]}.py",
+            script=f"workloads/{key}-{hashlib.sha256(script).hexdigest()[:8]}.txt",
         )
         self.store.files.write(task.script, script)
         self.job.tasks.append(self._tasks.setdefault(task.group, task))
@@ -212,11 +212,12 @@ class Recorder:
         self._save_if_changed()
         return self.tracker.sync(seconds)
 
-    def close(self, status: str = "finished", seconds: float = 60.0) -> None:
+    def close(self, status: str = "finished", seconds: float | None = None) -> None:
         """Publish what is left, and end the MLflow runs. `tracker.warning` says if they are incomplete."""
         if self._closed:
             return
         self._closed = True
+        seconds = 60.0 + len(self.job.tasks) if seconds is None else seconds
         self.stop_clock()
         try:
             if self.tracker.busy:

@@ -18,7 +18,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from tilewright_pipeline.store import parts
-from tilewright_pipeline.store.files import Files
+from tilewright_pipeline.store.files import Files, StoreError
 from tilewright_pipeline.store.schema import GROUP, SCHEMA, Group, Row
 
 CLEAR_LEAD = 0.9
@@ -87,7 +87,9 @@ Standings = dict[Group, Standing]
 def fold(standings: Standings, files: Files, paths: Iterable[str], job_id: str | None = None) -> None:
     """Count these files in, or only their rows of one job."""
     for path in sorted(paths):  # finals/ before trials/
-        with parts.opened(files, path, _KEYS) as part:
+        with parts.opened(files, path, dictionaries=_KEYS) as part:
+            for name in {*_KEYS, *_NUMBERS} - set(part.schema_arrow.names):
+                raise StoreError(f"{files.uri}/{path} is not a file of trials: it has no column {name}")
             start = 0
             for batch in part.iter_batches(1 << 16, columns=[*_KEYS, *_NUMBERS], use_threads=False):
                 for key, count, default_s, last, fastest in _groups(batch):
@@ -151,7 +153,7 @@ def _groups(batch: pa.RecordBatch) -> Iterator[tuple[Row, int, float, int, Row]]
     if not len(batch):
         return
     labels = [[*(text or "" for text in batch[name].dictionary.to_pylist()), ""] for name in _KEYS]
-    codes = np.stack([_values(batch[name].indices, np.int32, -1) for name in _KEYS])
+    codes = np.stack([_values(batch[name].indices.cast(pa.int32()), np.int32, -1) for name in _KEYS])
     latency = _values(batch["latency_s"], np.float64, np.inf)
     latency = np.where(latency > 0, latency, np.inf)
     created = _values(_microseconds(batch["created_at"]), np.int64, 0)

@@ -7,6 +7,7 @@ import hashlib
 import logging
 import os
 import re
+import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -41,7 +42,11 @@ def home(files: Files) -> Files:
 
 
 def tracking_uri(files: Files) -> str:
-    return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{quote(home(files).root)}/mlflow.db"
+    return os.environ.get("MLFLOW_TRACKING_URI") or _embedded(files)
+
+
+def _embedded(files: Files) -> str:
+    return f"sqlite:///{quote(home(files).root)}/mlflow.db"
 
 
 def is_server(uri: str) -> bool:
@@ -63,8 +68,8 @@ def connect(files: Files) -> tuple[MlflowClient, str]:
     with home(files).lock("mlflow", wait=True):  # MLflow takes no lock while it makes a database
         client = MlflowClient(uri, os.environ.get("MLFLOW_REGISTRY_URI") or uri)
         experiment = client.get_experiment_by_name(name)
+        artifacts = None if is_server(uri) else Path(home(files).root, "mlartifacts").as_uri()
         if experiment is None:
-            artifacts = None if is_server(uri) else Path(home(files).root, "mlartifacts").as_uri()
             kind = {"mlflow.experimentKind": "custom_model_development"}
             try:
                 return client, client.create_experiment(name, artifacts, kind)
@@ -73,7 +78,18 @@ def connect(files: Files) -> tuple[MlflowClient, str]:
                     raise
         if experiment.lifecycle_stage != "active":
             client.restore_experiment(experiment.experiment_id)
+        if artifacts and experiment.artifact_location != artifacts and uri == _embedded(files):
+            _relocate(Path(home(files).root, "mlflow.db"), experiment.artifact_location, artifacts)
     return client, experiment.experiment_id
+
+
+def _relocate(database: Path, old: str, new: str) -> None:
+    """MLflow keeps absolute paths, and has no call to change them: follow a moved or copied store."""
+    paths = ["experiments.artifact_location", "runs.artifact_uri"]
+    paths += ["model_versions.source", "model_versions.storage_location"]
+    with contextlib.closing(sqlite3.connect(database, timeout=20)) as connection, connection:
+        for table, column in (path.split(".") for path in paths):
+            connection.execute(f"UPDATE {table} SET {column} = replace({column}, ?, ?)", (old, new))
 
 
 @contextlib.contextmanager

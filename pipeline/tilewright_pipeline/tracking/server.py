@@ -53,8 +53,8 @@ def make_server(client: MlflowClient, experiment_id: str, listener: socket.socke
     os.environ["_MLFLOW_SERVER_FILE_STORE"] = client.tracking_uri
     os.environ["_MLFLOW_SERVER_REGISTRY_STORE"] = os.environ.get("MLFLOW_REGISTRY_URI") or client.tracking_uri
     os.environ["_MLFLOW_SERVER_ARTIFACT_ROOT"] = "mlflow-artifacts:/"
-    with warnings.catch_warnings(action="ignore"):
-        from mlflow.server import app
+    warnings.filterwarnings("ignore", module="mlflow")
+    from mlflow.server import app
     from werkzeug import serving
 
     def landing() -> str:
