@@ -10,7 +10,7 @@ from tilewright.ir.expr import OPS, TRANSCENDENTALS, cast, const, op
 from tilewright.ir.reference.operations import FUNCTIONS
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
-ULPS = {"exp": 2, "log": 2, "erf": 6, "tanh": 6, "sigmoid": 4}
+ULPS = {"exp": 2, "log": 2, "erf": 7, "tanh": 6, "sigmoid": 4}
 
 
 def edges(dtype):

@@ -99,10 +99,11 @@ def test_a_bad_index_is_reported_only_if_it_is_used(bad, vector, target):
 @pytest.mark.parametrize("dtype", [*WIDTHS, "uint8"])
 def test_reductions_across_lanes(dtype, target):
     x, k = tw.placeholder((3, 37), dtype), tw.reduce_axis(37)
-    results = [
-        tw.compute((3,), lambda i: f(x[i, k], axis=k), f.__name__) for f in (tw.sum, tw.min, tw.max, tw.prod)
-    ]
-    sch = vectorized([x, *results])
+
+    def reduced(reducer):
+        return tw.compute((3,), lambda i: reducer(x[i, k], axis=k), reducer.__name__)
+
+    sch = vectorized([x, *map(reduced, (tw.sum, tw.min, tw.max, tw.prod))])
     values = np.random.default_rng(0).choice([-1, 1], (3, 37))
     values[0], values[1, 36] = -1, 3
     values = values.astype(dtype)

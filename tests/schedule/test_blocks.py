@@ -115,6 +115,17 @@ def test_inlining(step, gone, left):
     assert_right(sch, func)
 
 
+@pytest.mark.parametrize("inline", [False, True])
+def test_a_reshape_goes_with_its_producer(inline):
+    A = tw.placeholder((3, 14))
+    B = tw.compute((3, 14), lambda i, j: A[i, j] + 1, "B")
+    sch = tw.Schedule(func := tw.prim_func([A, tw.compute((4, 3, 3), lambda c, i, r: B[i, r * 4 + c], "C")]))
+    outer, _ = sch.split(sch.get_loops("B")[1], [None, 5])
+    sch.reverse_compute_inline("C") if inline else sch.reverse_compute_at("C", outer)
+    assert len(sch.func.body) == 1 and extents(sch, "B" if inline else "C") == [3, 3, 5]
+    assert_right(sch, func)
+
+
 def test_inlining_refusals():
     sch = tw.Schedule(matmul(after=relu))
     refused(sch, "attach it with compute_at", "compute_inline", "C")
@@ -216,6 +227,16 @@ def test_layouts_compose():
 )
 def test_bad_layouts(index_map, advice):
     refused(tw.Schedule(stencil()), advice, "transform_layout", "B", ("write", 0), index_map)
+
+
+@pytest.mark.parametrize(
+    "index_map",
+    [lambda i, j: (i // 64, j, i % 16, i // 16 % 4), lambda i, j: ((i * 6 + j) // 7, (i * 6 + j) % 7)],
+)
+def test_a_tiled_layout_is_accepted_at_any_size(index_map):
+    sch = tw.Schedule(stencil(10**9))
+    sch.transform_layout("B", "B", index_map)
+    assert sch.func.storage_of(sch.func.blocks["B"].buffer).layout
 
 
 def test_a_parameter_keeps_its_layout():

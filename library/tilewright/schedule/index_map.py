@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilewright.errors import ScheduleError
-from tilewright.ir.index import Index, Var, const
+from tilewright.ir.index import Atom, Index, Mod, Var, const
 from tilewright.ir.program import Layout
 from tilewright.schedule.regions import components, points
 
@@ -125,6 +125,23 @@ def _layout(text: str, shape: tuple[int, ...]) -> Layout:
     return injective(axes, IndexMap(text)(axes))
 
 
+def _recovered(indices: Sequence[Index]) -> set[Atom]:
+    """Atoms whose values follow from those of `indices`, as digits, or from a quotient and its remainder."""
+    known: set[Atom] = set()
+    given = list(indices)
+    for e in given:
+        reach = 1
+        for atom, c in sorted(e.terms, key=lambda term: abs(term[1])):
+            if abs(c) < reach:
+                break
+            reach += abs(c) * (atom.hi - atom.lo)
+        else:
+            known.update(atom for atom, _ in e.terms)
+        for mod in (atom for atom in known if isinstance(atom, Mod) and atom.of not in given):
+            given += [mod.of] * all(atom in known for atom, _ in (mod.of // mod.by).terms)
+    return known
+
+
 def injective(axes: tuple[Var, ...], indices: tuple[Index, ...]) -> Layout:
     """The layout that keeps the element at `axes` at `indices`, if no two elements share a place."""
     if any(e.lo < 0 for e in indices):
@@ -134,9 +151,10 @@ def injective(axes: tuple[Var, ...], indices: tuple[Index, ...]) -> Layout:
     for axis in axes:
         if axis.extent > 1 and not any(axis in e.vars for e in indices):
             raise ScheduleError(f"the index map drops {axis}, so elements would overwrite each other")
+    known = _recovered(indices)
     for group in components(indices):
         found = [indices[d] for d in group]
-        if not any(e.var and len(e.vars) == len({v for f in found for v in f.vars}) for e in found):
+        if not all(e.vars <= known for e in found):
             distinct, visited = points(found, ())
             if len(distinct) != visited:
                 raise ScheduleError(f"the index map {indices} sends two elements to one place")

@@ -72,6 +72,8 @@ class InstructionKind:
         self.variadic = any(p.kind is p.VAR_POSITIONAL for p in parameters)
         self.defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
         self.samples = "decision" in signature.parameters
+        # What only guides a draw need not be recorded: the decision is.
+        self.guides = set(self.defaults if self.samples else ()) - {"decision", *self.inputs, *attrs}
         self.returns_list = "list[" in str(signature.return_annotation)
         hints = {p.name: str(p.annotation).removesuffix(" | None").partition("[")[0] for p in parameters}
         self._types = {name: _TYPES[hint] for name, hint in hints.items() if hint in _TYPES}
@@ -105,9 +107,7 @@ class InstructionKind:
         for other in cls.registry.values():
             if name == other.name or kind.method == other.method:
                 raise ValueError(f"instruction kind {other.name} (method {other.method}) exists already")
-        # What only guides a draw need not be recorded: the decision is.
-        guides = set(kind.defaults) if kind.samples else set()
-        if missing := set(kind.positional) - {*kind.inputs, *kind.attrs, *guides}:
+        if missing := set(kind.positional) - {*kind.inputs, *kind.attrs, *kind.guides, "decision"}:
             raise ValueError(f"{name} must list {sorted(missing)} among its inputs or attrs")
         cls.registry[name] = kind
         return kind

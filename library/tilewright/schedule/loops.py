@@ -11,7 +11,7 @@ from tilewright.errors import ScheduleError, unknown
 from tilewright.ir.index import Index, Var, flatten, unflatten
 from tilewright.ir.program import THREAD_AXES, Block, Loop, LoopKind, blocks_under
 from tilewright.schedule.edit import fresh_name, map_blocks, rebound, swap, swap_block
-from tilewright.schedule.instruction import BlockRV, ExprRV, LoopRV
+from tilewright.schedule.instruction import BlockRV, LoopRV
 from tilewright.schedule.legality import MAX_BLOCKS, MAX_DEPTH, check_indices, commit
 from tilewright.schedule.state import State, integer, primitive
 
@@ -29,7 +29,7 @@ def _sizes(sch: State, given: Sequence[int | None], most: int) -> tuple[list[int
     if not 0 < len(given) <= most or sum(f is None for f in given) > 1:
         raise ScheduleError(f"it takes a list of 1 to {most} factors, at most one of them None")
     sizes = [f if f is None else integer(f, "a factor", 1) for f in given]
-    sch.record(factors=[f if isinstance(f, ExprRV) else size for f, size in zip(given, sizes)])
+    sch.record(factors=tuple(given))
     return sizes, [size for size in sizes if size is not None]
 
 

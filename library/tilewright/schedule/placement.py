@@ -138,6 +138,8 @@ def _on_tile(
         read = reads[0]
         axis = (read - read.const).var
         if axis is None or axis in spans or len(set(reads)) > 1 or read.lo < 0 or read.hi >= size:
+            if len(writers) == 1 and (mirrored := _mirrored(func, block, producer, len(path))):
+                return mirrored
             raise refusal(f"{block.name} reads {producer.buffer.name} across the edges of its tiles")
         spans[axis], positions[axis] = (
             (tile.starts[d] - read.const, tile.positions[d].extent),
@@ -155,11 +157,17 @@ def _on_tile(
 def _in_step(block: Block, producer: Block) -> Block | None:
     """`block` at the producer's element, if it maps elements one to one by its own axes."""
     loads = [load for load in block.definition.loads if load.buffer is producer.buffer]
-    bound: dict[Var | None, Index] = {e.var: at for e, at in zip(loads[0].at, producer.at) if e.terms}
-    axes, shape = block.definition.axes, producer.buffer.shape
-    one_to_one = len(bound) == sum(size > 1 for size in shape) == sum(axis.extent > 1 for axis in axes)
-    fits = all(e.hi < size for e, size in zip(loads[0].at, shape))
-    if block.definition.reducer or len(loads) > 1 or None in bound or not (one_to_one and fits):
+    axes, bound = block.definition.axes, dict[Var, Index]()
+    for e, at, size in zip(loads[0].at, producer.at, producer.buffer.shape):
+        if e.const or e.hi >= size or (size > 1 and not e.terms):
+            return None
+        stride = 1
+        for axis, c in sorted(e.terms, key=lambda term: term[1]):  # the digits of `at`
+            if not isinstance(axis, Var) or axis in bound or c != stride:
+                return None
+            stride *= axis.extent
+            bound[axis] = at // c if stride > e.hi else at // c % axis.extent
+    if block.definition.reducer or len(loads) > 1 or len(bound) < sum(axis.extent > 1 for axis in axes):
         return None
     bindings = tuple(bound.get(axis, ZERO) for axis in axes)
     guards = live([*producer.guards, *(axis.extent - 1 - e for axis, e in zip(axes, bindings))])

@@ -214,6 +214,7 @@ def pad_einsum(sch: State, block: BlockRV | str, padding: Sequence[int]) -> None
     if len(padding) != len(old.axes):
         raise ScheduleError(f"padding needs a multiple for each of {len(old.axes)} axes, not {len(padding)}")
     steps = [integer(step, "a multiple", 1, 1 << 12) for step in padding]
+    sch.record(padding=tuple(steps))
     axes = {a: Var(a.name, -(-a.extent // step) * step) for a, step in zip(old.axes, steps)}
     grown = [axis for axis in old.axes if axes[axis].extent > axis.extent]
     # An axis of extent 1 has vanished from the loads, and one that no factor mentions would add terms.

@@ -25,6 +25,7 @@ from tilewright.ir.index import (
     linear,
     minimum,
 )
+from tilewright.ir.points import distinct
 from tilewright.ir.program import Block
 
 Span = tuple[Index, int]  # a start in terms of outer loops, and an extent
@@ -115,7 +116,7 @@ def points(indices: Sequence[Index], guards: Sequence[Index]) -> tuple[NDArray[A
         flat = flat * (e.hi + 1) + e.evaluate(values)
     for guard in guards:
         live = live & (guard.evaluate(values) >= 0)
-    return np.unique(flat[live]), int(live.sum())
+    return distinct(flat[live]), int(live.sum())
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,7 @@ def sample_categorical(
     if decision is not None:
         integer(decision, "the decision", 0, len(values) - 1)
     wanted = sch.pinned_decision("SampleCategorical") if decision is None else decision
-    sch.record(candidates=values, probs=tuple(probs))
+    sch.record(candidates=tuple(values), probs=tuple(probs))
     return ExprRV(values[sch.decide(wanted, range(len(values)), probs)])
 
 

@@ -163,10 +163,10 @@ class State:
     def run(self, kind: InstructionKind, arguments: dict[str, Any], replaying: bool = False) -> Any:
         """Apply one instruction and record it. Primitives that it calls in turn are not recorded."""
         if self._running is not None:
-            return self._nested(kind, self._with_handles(arguments))
+            return self._nested(kind, self._with_handles(kind, arguments))
         working = self.function
         with self.transaction():
-            arguments = self._with_handles(arguments)
+            arguments = self._with_handles(kind, arguments)
             self._running = final = {**kind.defaults, **arguments}
             self._before = self._functions
             try:
@@ -187,10 +187,10 @@ class State:
                 raise ScheduleError(f"{kind.method}: the trace gives it wrong arguments ({error})") from None
             finally:
                 self._running, self.function = None, working
-            inputs = [frozen(final[name]) for name in kind.inputs]
+            inputs = [final[name] for name in kind.inputs]
             if kind.spread:
                 inputs[-1:] = inputs[-1]
-            attrs = tuple(frozen(final[name]) for name in kind.attrs)
+            attrs = tuple([final[name] for name in kind.attrs])
             step = Instruction(kind, tuple(inputs), attrs, tuple(handles(result)))
             self.trace.append(step, final["decision"] if kind.samples else None)
             if "_offer" in final:
@@ -216,7 +216,7 @@ class State:
         outer.update({key: inner[key] for key in ("decision", "_offer") if key in inner})
         return result
 
-    def _with_handles(self, arguments: dict[str, Any]) -> dict[str, Any]:
+    def _with_handles(self, kind: InstructionKind, arguments: dict[str, Any]) -> dict[str, Any]:
         """The arguments as plain values. Blocks may be given by name, as in TVM."""
 
         def handle(value: Any) -> Any:
@@ -227,9 +227,8 @@ class State:
             return value
 
         try:
-            return {
-                k: handle(frozen(v)) if k in _BLOCK_PARAMETERS else frozen(v) for k, v in arguments.items()
-            }
+            plain = {k: v if k in kind.guides else frozen(v) for k, v in arguments.items()}
+            return {k: handle(v) if k in _BLOCK_PARAMETERS else v for k, v in plain.items()}
         except RecursionError:
             raise self.refusal("an argument nests too deeply") from None
 

@@ -20,6 +20,7 @@ S = TypeVar("S", bound="State")
 MAX_INSTRUCTIONS = 100_000
 MAX_VALUES = 500_000
 MAX_NESTING = 8
+_NUMPY = np.ndarray, np.number, np.bool_
 
 
 @dataclass(frozen=True)
@@ -35,17 +36,17 @@ def frozen(value: Any) -> Any:
     """`value` with its lists as tuples, and NumPy's numbers as Python's."""
     if isinstance(value, (list, tuple)):
         return tuple(map(frozen, value))
-    return frozen(value.tolist()) if isinstance(value, (np.ndarray, np.number, np.bool_)) else value
+    return frozen(value.tolist()) if isinstance(value, _NUMPY) else value
 
 
 def _mapped(value: Any, leaf: Callable[[Any], Any]) -> Any:
-    return [_mapped(item, leaf) for item in value] if isinstance(value, list | tuple) else leaf(value)
+    return [_mapped(item, leaf) for item in value] if isinstance(value, (list, tuple)) else leaf(value)
 
 
 def handles(value: Any) -> Iterator[RV]:
     if isinstance(value, RV):
         yield value
-    elif isinstance(value, list | tuple):
+    elif isinstance(value, (list, tuple)):
         for item in value:
             yield from handles(item)
 

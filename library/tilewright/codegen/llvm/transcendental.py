@@ -1,4 +1,4 @@
-"""float32 exp, log, erf and tanh as straight-line vector code, within 6 ULP.
+"""float32 exp, log, erf and tanh as straight-line vector code, within 2, 2, 7 and 6 ULP.
 
 The coefficients, lowest power first, are minimax fits of the relative error on the stated ranges.
 """
