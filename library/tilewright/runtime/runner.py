@@ -48,7 +48,7 @@ class Runner:
         timeout_s: float = 10.0,
         emulate: bool = False,
     ) -> None:
-        self.timeout_s = timeout_s
+        self.timeout_s, self._emulate = timeout_s, emulate
         self._worker = Worker(_bench, str(Target.parse(target)), seed, emulate, env=_KEEP_MEMORY)
         self._script: str | None = None
         self._prepared: tuple[int, str] | None = None
@@ -121,7 +121,7 @@ class Runner:
         if self._script is None:
             raise ValueError("this runner has no workload yet: call switch(func)")
         self.ready(None)
-        stripped = [replace(binary, source="") if binary.code else binary for binary in binaries]
+        stripped = [replace(b, source="") if b.code and not self._emulate else b for b in binaries]
         try:
             return list(self._worker.call(method, stripped, argument, timeout_s=timeout_s))
         except (WorkerTimeout, WorkerCrash) as error:

@@ -1,10 +1,12 @@
-"""Parts of vectors on Hexagon. LLVM would read a whole vector for a short or masked one, past a buffer's end.
+"""Moving data in HVX vectors. For a short or masked vector LLVM would read a whole one, past a buffer's end.
 
 An aligned vector lies in one page. So the two that hold the first and the last byte wanted are safe to
 touch, and rotating them by the address gives the rest.
 """
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 from tilewright.codegen.llvm.builder import SIZES, Builder, Value, constant, constants
 from tilewright.ir.expr import Buffer
@@ -34,7 +36,7 @@ def _words(b: Builder, value: Value) -> Value:
 def _blocks(
     b: Builder, buffer: Buffer, pointer: Value, size: int, on: list[int], certain: bool
 ) -> tuple[Value, list[Value]]:
-    """The address, and the aligned vectors of its first and last lanes. Unless `certain`, those may be off."""
+    """The address, and the aligned vectors of the end lanes. Unless `certain`, those may be off."""
     address = b.convert("ptrtoint", pointer, "i32")
     ends = [b.binary("add", address, on[0] * size), b.binary("add", address, (on[-1] + 1) * size - 1)]
     if not certain:
@@ -88,3 +90,18 @@ def store(
         predicate = b.call("llvm.hexagon.V6.vandvrt.128B", "i1", BYTES, chosen, constant(-1, "i32"))
         text = b.call_text("llvm.hexagon.V6.vS32b.qpred.ai.128B", "void", [predicate, block, rotated])
         b.effect(text, buffer)
+
+
+def transpose(b: Builder, rows: Sequence[Value]) -> list[Value]:
+    """Each round interleaves the first half of the rows with the second, a pair at a time."""
+    count, scalar = len(rows), rows[0].scalar
+    bits, cell = f"i{8 * SIZES[scalar]}", f"i{8 * BYTES // count}"  # narrower elements fill a cell each
+    rows = [_words(b, b.convert("zext", b.convert("bitcast", row, bits), cell)) for row in rows]
+    for _ in range(count.bit_length() - 1):
+        pairs = [
+            b.call("llvm.hexagon.V6.vshuffvdd.128B", "i32", 2 * WORDS, y, x, constant(-BYTES // count, "i32"))
+            for x, y in zip(rows, rows[count // 2 :])
+        ]
+        rows = [_call(b, half, pair) for pair in pairs for half in ("lo", "hi")]
+    cells = (b.convert("bitcast", row, cell, count) for row in rows)
+    return [b.convert("bitcast", b.convert("trunc", row, bits), scalar) for row in cells]

@@ -72,7 +72,7 @@ def load_parts(b: Builder, buffer: Buffer, pointer: Value, like: Value, mask: Ma
 
 
 def load(b: Builder, buffer: Buffer, pointer: Value, lanes: int, mask: Mask) -> Value:
-    """Consecutive elements from a scalar `pointer`, or one from each lane of a vector. Lanes off give any value."""
+    """Consecutive elements from a scalar `pointer`, or one for each of its lanes. Lanes off hold junk."""
     scalar, align = stored_as(buffer.dtype), dtypes.itemsize(buffer.dtype)
     key, wide, depth = _key(b, buffer, pointer, lanes, mask), vector_type(scalar, lanes), pointer.depth
     if (found := b.cache.get(key)) is not None:
@@ -171,8 +171,9 @@ def _network(size: int, group: int) -> tuple[list[list[tuple[int, int, tuple[int
 
 
 def transpose(b: Builder, rows: Sequence[Value], itemsize: int) -> list[Value]:
-    group = hvx.BYTES if b.cpu.arch == "hexagon" else _BYTE_LANES
-    stages, places = _network(len(rows), min(len(rows), group // itemsize))
+    if b.cpu.arch == "hexagon":
+        return hvx.transpose(b, rows)
+    stages, places = _network(len(rows), min(len(rows), _BYTE_LANES // itemsize))
     for stage in stages:
         rows = [b.shuffle(rows[a], rows[c], order) for a, c, order in stage]
         if rows[0].scalar in ("float", "double") and b.cpu.arch == "x86_64":

@@ -255,7 +255,7 @@ class Values:
         return arithmetic.from_memory(b, raw, buffer.dtype)
 
     def needed(self, buffer: Buffer, at: Resolved, count: int) -> Mask:
-        """The mask for a load of `count` elements. Only x86's are cheap: elsewhere, none if all are inside."""
+        """The mask for loading `count` elements. Only x86's are cheap: elsewhere, none if all exist."""
         if self.b.cpu.arch == "x86_64":
             return self.mask
         span = Index(at.terms, at.offset)
