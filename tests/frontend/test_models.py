@@ -9,6 +9,7 @@ import tilewright as tw
 from frontend.graphs import Graph
 from tilewright.ir.cost import flops
 from tilewright.ir.program import Call
+from tilewright.runtime.oracle import make_cases
 
 WIDTH, HEADS = 32, 4
 
@@ -140,6 +141,12 @@ def test_a_built_model_agrees_with_onnx_runtime(family):
 def test_other_batches_and_lengths(batch, length):
     g, outputs = bert(batch, length)
     assert_close(tw.reference(load(g, outputs), *g.feeds.values()), g, outputs)
+
+
+@pytest.mark.parametrize("family", [bert, gpt2, mobilenet])
+def test_the_tuner_can_check_every_function(family):
+    module = load(*family())
+    assert all(make_cases(module[name], 0)[0].informative > 0.5 for name in module if name != "main")
 
 
 def reductions(func):

@@ -124,7 +124,7 @@ class _Placer:
         if not ordered:
             spatial, over = self.order(stage)
         term, factor = _scaled(stage.value) if _is_plain_sum(stage) else (stage.value, 1.0)
-        if not 1e-8 < abs(factor) < 1e8:
+        if not _is_moderate(factor):
             term, factor = stage.value, 1.0
         buffer = Buffer(stage.buffer.name, tuple(axis.extent for axis in spatial), term.dtype)
         stage = replace(stage, buffer=buffer, axes=(*spatial, *over), spatial=tuple(spatial), value=term)
@@ -178,10 +178,15 @@ def _by_reciprocal(node: Expr) -> Expr:
     return node
 
 
+def _is_moderate(factor: float) -> bool:
+    """Whether a factor may move. A mask's huge one would swamp a reader that is checked on random data."""
+    return 1e-8 < abs(factor) < 1e8
+
+
 def _is_view(value: Expr) -> bool:
     match value:
-        case Op("mul", (Load() as load, Const()) | (Const(), Load() as load), "float32" | "float64"):
-            return _is_view(load)
+        case Op("mul", (Load() as load, Const(by)) | (Const(by), Load() as load), "float32" | "float64"):
+            return _is_moderate(by) and _is_view(load)
         case Load(_, at):
             return not value.operands and len(divisions(*at)) <= MAX_VIEW_DIVISIONS
     return isinstance(value, Const)
