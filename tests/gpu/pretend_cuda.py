@@ -1,4 +1,4 @@
-"""A stand-in for pycuda.driver, whose device is the CPU: a cubin stands for the CUDA C that it was made from."""
+"""A stand-in for pycuda.driver, whose device is the CPU: a cubin stands for its CUDA C."""
 
 import ctypes
 import re
@@ -118,7 +118,7 @@ class PretendCuda:
         for helper in (*dialects.PTX.values(), dialects.CUDA.helpers["tw_shared"]):
             source = source.replace(helper, "")
         for name, params in re.findall(r"^(tw_kernel_\d+)\((.*)\) \{", source, re.MULTILINE):
-            kinds = [param.partition(" __restrict__")[0] for param in params.split(", ")]
+            kinds = [param.partition("*")[0] + "*" for param in params.split(", ")]
             args = ", ".join(f"({kind})a[{n}]" for n, kind in enumerate(kinds))
             source += f'extern "C" const char* run_{name}(const int* shape, void** args) '
             source += f"{{ return launch([](void** a) {{ {name}({args}); }}, shape, args); }}\n"

@@ -23,7 +23,7 @@ class Unit:
 
 @dataclass(frozen=True)
 class Slot:
-    """Memory on the device of a unit, or with no unit, on the host. Tensors whose lives are apart share one."""
+    """Memory on a unit's device, or else on the host. Tensors whose lives are apart share one."""
 
     unit: int | None
     nbytes: int
@@ -58,7 +58,7 @@ class HostCall:
 
 @dataclass(frozen=True)
 class Plan:
-    """`params` has the slot in which each input is expected, and each output is left. Only outputs' are written."""
+    """`params` has the slot in which each input is expected and kept, and each output is left."""
 
     units: tuple[Unit, ...]
     slots: tuple[Slot, ...]

@@ -1,4 +1,4 @@
-"""Modules on GPUs and virtual devices: calls are flattened into launches, with a copy wherever data is elsewhere."""
+"""Modules on GPUs and virtual devices: calls become launches, with a copy where data is elsewhere."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from tilewright.ir.program import Call, PrimFunc
 from tilewright.lower.gpu import between_calls, lower_gpu
 from tilewright.lower.gpu.textures import SCOPES, Image
 from tilewright.target import Target
+from tilewright.target.gpu import api_of
 
 Step = Launch | Copy | HostCall
 Where = tuple[int | None, Image | None]
@@ -33,7 +34,7 @@ class _Tensor:
 
 @dataclass(frozen=True)
 class _Work:
-    """A step whose `args` are yet to be found: a buffer of the function, its size, its place, and if written."""
+    """A step whose `args` are yet to be found: a buffer, its size, its place, and whether written."""
 
     step: Launch | HostCall
     args: Sequence[tuple[Buffer, int, Where, bool]]
@@ -115,9 +116,10 @@ class _Planner:
 
     def compiled(self, func: PrimFunc) -> Iterable[Call | _Work]:
         device: VDevice = func.attrs.get("vdevice") or VDevice(str(self.target))
-        if device.memory_scope not in (scopes := ("global", "global.vtcm", *SCOPES)):
-            raise BuildError(unknown("memory scope of a virtual device", device.memory_scope, scopes))
         target = Target.parse(device.target).resolved()
+        scopes = ("global", *(SCOPES if api_of(target.kind) == "opencl" else ()))
+        if not target.is_cpu and device.memory_scope not in scopes:  # on a CPU all scopes are alike
+            raise BuildError(unknown(f"memory scope of {target.kind}", device.memory_scope, scopes))
         for part in between_calls(func):
             yield from [part] if isinstance(part, Call) else self.work(part, target, device.memory_scope)
 

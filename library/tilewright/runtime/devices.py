@@ -13,7 +13,7 @@ from tilewright.target.gpu import attached, choose
 
 @dataclass(frozen=True)
 class Accelerator:
-    """Identical devices agree in `resolved`; `local` selects this one. With `on_cpu`, it uses the host's cores."""
+    """Identical devices agree in `resolved`; `local` selects this one. `on_cpu` uses the host's cores."""
 
     name: str
     hardware: str

@@ -53,8 +53,10 @@ def export(kernel: Kernel | Binary, name: str, folder: str | os.PathLike[str]) -
     """
     binary, constants = (kernel.binary, kernel.constants) if isinstance(kernel, Kernel) else (kernel, {})
     target, stem = Target.parse(binary.target), _identifier(name, "kernel")
-    if not target.is_cpu:
-        symbol, files = binary.symbol, {"cu" if "cuda" in target.kind else "cl": binary.source.encode()}
+    if binary.plan:
+        from tilewright.runtime.device_source import device_files
+
+        symbol, files = binary.symbol, device_files(binary, _parameter_names(binary.params), constants)
     elif not binary.source:
         raise BuildError("this binary cannot be exported: it has no source")
     else:

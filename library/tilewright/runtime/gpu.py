@@ -6,12 +6,13 @@ import contextlib
 import math
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tilewright.codegen.binary import Binary, Param
-from tilewright.codegen.plan import Copy, HostCall, Launch, Plan, Slot
+from tilewright.codegen.plan import Copy, HostCall, Launch, Plan, Slot, Unit
 from tilewright.ir.dtypes import itemsize, numpy_dtype
 from tilewright.runtime import dlpack
 from tilewright.runtime.arguments import (
@@ -25,6 +26,7 @@ from tilewright.runtime.arguments import (
 from tilewright.runtime.device import open_device
 from tilewright.runtime.driver import Driver, Memory, open_driver
 from tilewright.target import Target
+from tilewright.target.gpu import api_of
 
 if TYPE_CHECKING:
     from tilewright.runtime.device import Stage
@@ -40,15 +42,22 @@ def size_of(param: Param) -> int:
 
 class GpuDevice:
     def __init__(self, target: Target) -> None:
-        self.driver, self.flush = open_driver(target), target.gpu.l2 == "flush"
+        self.target, self.driver = target, open_driver(target)
 
     def load(self, binary: Binary, bound: Mapping[str, Array]) -> PlanKernel:
-        return PlanKernel(binary, bound, self.driver)
+        return PlanKernel(replace(binary, target=str(self.target)), bound)
 
     def stage(self, params: Sequence[Param], inputs: Sequence[Array]) -> Stage:
         from tilewright.runtime.gpu_stage import GpuStage
 
-        return GpuStage(self.driver, params, inputs, self.flush)
+        return GpuStage(self.driver, params, inputs, self.target.gpu.l2 == "flush")
+
+
+def _driver_of(unit: Unit, own: Target) -> Driver:
+    """A unit that names no device goes to the one that the binary's `own` target names."""
+    target = Target.parse(unit.target)
+    named = {k: v for k, v in own.options if k == "device" and api_of(own.kind) == target.kind}
+    return open_driver(replace(target, options=tuple(sorted((named | dict(target.options)).items()))))
 
 
 class Program:
@@ -142,22 +151,12 @@ class Program:
 
 
 class PlanKernel:
-    """Bound inputs are uploaded once, and intermediates stay where they are made. Calls take turns.
+    """Bound inputs are uploaded once, and intermediates stay where they are made. Calls take turns."""
 
-    `driver` stands in for the units that have the binary's own target.
-    """
-
-    def __init__(self, binary: Binary, bound: Mapping[str, Array], driver: Driver | None = None) -> None:
+    def __init__(self, binary: Binary, bound: Mapping[str, Array]) -> None:
         assert binary.plan is not None
         plan, own = binary.plan, Target.parse(binary.target)
-        targets = [Target.parse(unit.target) for unit in plan.units]
-        self._program = program = Program(
-            plan,
-            [
-                driver if driver and target.options == own.options else open_driver(target)
-                for target in targets
-            ],
-        )
+        self._program = program = Program(plan, [_driver_of(unit, own) for unit in plan.units])
         self._free = [(p, slot) for p, slot in zip(binary.params, plan.params) if p.name not in bound]
         self._owned: dict[int, Memory] = {}
         self._lock = threading.Lock()

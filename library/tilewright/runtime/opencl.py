@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import threading
 import warnings
@@ -16,6 +17,7 @@ from tilewright.runtime.driver import Launcher, Memory
 from tilewright.target.gpu import pyopencl
 
 MAX_QUEUED = 64
+KEPT_PROGRAMS = 8  # a candidate is loaded once for each set of inputs, and again as a finalist
 
 
 class OpenCl:
@@ -26,6 +28,7 @@ class OpenCl:
         self.device, self.context = device, cl.Context([device])
         self.queue = cl.CommandQueue(self.context, properties=cl.command_queue_properties.PROFILING_ENABLE)
         self._lock, self._process = threading.RLock(), os.getpid()
+        self._built = functools.lru_cache(maxsize=KEPT_PROGRAMS)(self._build)
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
@@ -44,8 +47,8 @@ class OpenCl:
             return cl.Buffer(self.context, cl.mem_flags.READ_WRITE, slot.nbytes)
         kind = cl.channel_type.FLOAT if image.dtype == "float32" else cl.channel_type.HALF_FLOAT
         description = cl.ImageDescriptor()
-        description.image_type, description.array_size = cl.mem_object_type.IMAGE2D_ARRAY, image.layers
-        description.shape, description.pitches = (image.width, image.height, 1), (0, 0)
+        description.image_type = cl.mem_object_type.IMAGE2D_ARRAY
+        description.shape, description.pitches = (image.width, image.height, image.layers), (0, 0)
         description.num_mip_levels, description.num_samples, description.buffer = 0, 0, None
         form = cl.ImageFormat(cl.channel_order.RGBA, kind)
         return cl.Image(self.context, cl.mem_flags.READ_WRITE, form, desc=description)
@@ -74,15 +77,18 @@ class OpenCl:
             self.queue, target, source, **(whole | {"offset": 0} if whole else {"byte_count": nbytes})
         )
 
-    def load(self, unit: Unit, launches: Sequence[Launch]) -> Launcher:
+    def _build(self, source: str) -> Any:
         cl = self.cl
         exact = self.device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
         options = ["-w"] + ["-cl-fp32-correctly-rounded-divide-sqrt"] * bool(exact)
         try:
             with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
-                program = cl.Program(self.context, unit.source).build(options)
+                return cl.Program(self.context, source).build(options)
         except cl.Error as error:
             raise BuildError(f"the OpenCL driver refused the kernel: {str(error)[:2000]}") from None
+
+    def load(self, unit: Unit, launches: Sequence[Launch]) -> Launcher:
+        cl, program = self.cl, self._built(unit.source)
         kernels = {name: cl.Kernel(program, name) for name in {launch.kernel for launch in launches}}
         for launch in launches:
             most = kernels[launch.kernel].get_work_group_info(

@@ -51,8 +51,7 @@ class _Compiler:
         self._target = Target.parse(target)
         self._parse = functools.lru_cache(maxsize=64)(parse)
         self._schedule, self._trace, self._compile = Schedule, Trace, compile_program
-        if self._target.is_cpu:
-            self.compile(_WARM_UP, "[[],[]]")
+        self.compile(_WARM_UP, "[[],[]]")
 
     def ping(self) -> None:
         pass

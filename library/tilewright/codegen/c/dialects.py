@@ -14,6 +14,7 @@ class Dialect:
     types: Mapping[str, str]
     kernel: str
     pointer: str
+    restrict: str
     axes: Mapping[str, str]
     barrier: str
     float_suffix: str
@@ -39,7 +40,9 @@ def _common(
 ) -> dict[str, str]:
     half, word, wide = types["uint16"], types["uint32"], types["int64"]
     return {
-        "tw_from_bfloat16": f"{inline} float tw_from_bfloat16({half} h) {{ return {from_bits}(({word})h << 16); }}",
+        "tw_from_bfloat16": f"""{inline} float tw_from_bfloat16({half} h) {{
+  return {from_bits}(({word})h << 16);
+}}""",
         "tw_to_bfloat16": f"""{inline} {half} tw_to_bfloat16(float x) {{
   const {word} bits = {to_bits}(x);
   return x != x ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
@@ -94,7 +97,8 @@ def _copy(size: int) -> tuple[str, str]:
     return f"tw_copy{size}", _ptx(
         f"void tw_copy{size}(void* to, const void* from)",
         f'asm volatile("cp.async.{"cg" if size == 16 else "ca"}.shared.global [%0], [%1], {size};"\n'
-        '    :: "r"((unsigned)__cvta_generic_to_shared(to)), "l"(__cvta_generic_to_global(from)) : "memory");',
+        '    :: "r"((unsigned)__cvta_generic_to_shared(to)),'
+        ' "l"(__cvta_generic_to_global(from)) : "memory");',
     )
 
 
@@ -120,7 +124,8 @@ CUDA = Dialect(
     api="cuda",
     types=_CUDA_TYPES,
     kernel='extern "C" __global__ void __launch_bounds__({threads})',
-    pointer="{type}* __restrict__",
+    pointer="{type}*",
+    restrict=" __restrict__",
     axes={f"{level}.{axis}": f"{level}.{axis}" for level in ("blockIdx", "threadIdx") for axis in "xyz"},
     barrier="__syncthreads();",
     float_suffix="f",
@@ -141,7 +146,8 @@ OPENCL = Dialect(
     api="opencl",
     types=_OPENCL_TYPES,
     kernel="__kernel __attribute__((reqd_work_group_size({x}, {y}, {z}))) void",
-    pointer="__global {type}* restrict",
+    pointer="__global {type}*",
+    restrict=" restrict",
     axes={
         f"{level}.{axis}": f"get_{name}_id({d})"
         for level, name in (("blockIdx", "group"), ("threadIdx", "local"))
@@ -159,7 +165,8 @@ OPENCL = Dialect(
         "tw_sampler": "__constant sampler_t tw_sampler =\n"
         "  CLK_NORMALIZED_COORDS_FALSE | CLK_ADDRESS_CLAMP | CLK_FILTER_NEAREST;",
         "tw_from_float16": "float tw_from_float16(ushort h) { return vload_half(0, (const half*)&h); }",
-        "tw_to_float16": "ushort tw_to_float16(float x) { ushort h; vstore_half_rte(x, 0, (half*)&h); return h; }",
+        "tw_to_float16": "ushort tw_to_float16(float x) "
+        "{ ushort h; vstore_half_rte(x, 0, (half*)&h); return h; }",
         **_common("static", _OPENCL_TYPES, "__global ", "as_uint", "as_float"),
     },
 )

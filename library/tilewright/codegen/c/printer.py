@@ -76,8 +76,8 @@ class _Printer:
         self.asynchronous, self.prefetching = gpu.capability >= FIRST_CAPABILITY, False
         self.reads, self.writes = kernel.reads, kernel.writes
         stores = [s for s in walk(kernel.body) if isinstance(s, Store) and s.buffer in self.writes]
-        revisits = len(stores) > len(self.writes) or set(self.writes) & set(self.reads)
-        self.fence = " | CLK_GLOBAL_MEM_FENCE" * bool(revisits)
+        self.revisits = len(stores) > len(self.writes) or not set(self.writes).isdisjoint(self.reads)
+        self.fence = " | CLK_GLOBAL_MEM_FENCE" * self.revisits
 
     def printed(self) -> Printed:
         kernel, c, v = self.kernel, self.c, self.v
@@ -85,6 +85,8 @@ class _Printer:
         for buffer in args:
             written = buffer in self.writes
             kind = c.pointer.format(type="const " * (not written) + c.types[buffer.dtype])
+            # Through a restricted pointer, a compiler would carry a value across a barrier.
+            kind += c.restrict * (not (written and self.revisits))
             if buffer in v.images:
                 kind = f"__{'write' if written else 'read'}_only image2d_array_t"
             params.append(f"{kind} {v.names.setdefault(buffer, v.fresh('global'))}")
@@ -201,9 +203,8 @@ class _Printer:
             start, width = run
             for n in range(0, len(texts), width):
                 if buffer in v.images:
-                    v.say(
-                        f"write_imagef({v.names[buffer]}, {v.texel(buffer, start)}, (float4)({', '.join(texts)}));"
-                    )
+                    texel = f"(float4)({', '.join(texts)})"
+                    v.say(f"write_imagef({v.names[buffer]}, {v.texel(buffer, start)}, {texel});")
                 else:
                     parts = [f"({self.c.types[buffer.dtype]}){text}" for text in texts[n : n + width]]
                     v.say(v.vector(self.c.store, buffer, start + n, width, parts))
@@ -217,7 +218,7 @@ class _Printer:
             self.v.say(f"{element} = {f'tw_to_{buffer.dtype}({new})' if packed else new};")
 
     def copy(self, store: Store, lane: Var | None) -> bool:
-        """Start a copy from global to shared memory that does not pass through registers, if it can be one."""
+        """Start a copy from global to shared memory that bypasses registers, if the store can be one."""
         v, source = self.v, store.value
         if not isinstance(source, Load) or source.buffer not in self.reads:
             return False
@@ -228,9 +229,8 @@ class _Printer:
             return False
         for n in range(0, lane.extent if lane else 1, width):
             first = {lane: const(n)} if lane else {}
-            v.say(
-                f"tw_copy{size * width}({', '.join('&' + v.element(b, at.substitute(first)) for b, at in sides)});"
-            )
+            to, origin = (v.element(buffer, at.substitute(first)) for buffer, at in sides)
+            v.say(f"tw_copy{size * width}(&{to}, &{origin});")
         return True
 
     def shuffle(self, step: Shuffle) -> None:
@@ -242,7 +242,7 @@ class _Printer:
             self.reduce(step.reducer, step.buffer, [const(0)], [other])
 
     def fragment(self, step: Fragment) -> None:
-        """Register `r` has, for lane `l`, row `l // 4` and the `l % 4`th word of one 8-row, 16-byte matrix."""
+        """Register `r` of lane `l` has word `l % 4` of row `l // 4` of one 8-row, 16-byte matrix."""
         v, buffer, [at], row, depth = self.v, step.value.buffer, step.value.at, step.row, step.depth
         lane, high, size = self.kernel.axes[THREADS[0]].index, row.extent // 8, itemsize(buffer.dtype)
         guards = [for_all_lanes(for_all_lanes(guard, row), depth) for guard in step.guards]
@@ -267,6 +267,5 @@ class _Printer:
                 v.begin(one.value)
                 with self.guarded(live(one.guards)):
                     [bits] = v.bits(one.value, buffer.dtype, None) if size == 2 else v.value(one.value)
-                    v.say(
-                        f"{register} |= (unsigned)({self.c.types[f'uint{8 * size}']}){bits} << {8 * size * n};"
-                    )
+                    unsigned = self.c.types[f"uint{8 * size}"]
+                    v.say(f"{register} |= (unsigned)({unsigned}){bits} << {8 * size * n};")

@@ -1,4 +1,4 @@
-"""Indices and values as C. Under a vector loop a value is one scalar for each lane, loaded a vector at a time."""
+"""Indices and values as C. Under a vector loop a value is a scalar for each lane, loaded in vectors."""
 
 from __future__ import annotations
 

@@ -60,7 +60,7 @@ def lower_gpu(func: PrimFunc, gpu: Gpu, scope: str = "global") -> GpuFunc:
     func, starts = fragments.with_fragments(func) if gpu.capability >= FIRST_CAPABILITY else (func, {})
     func, partials = all_reduce.with_partials(func)
     homes = places(func)
-    memory = ownership.memories(func, homes, {*starts, *partials})
+    memory = ownership.memories(func, homes, partials, starts)
     for name, block in func.blocks.items():
         ownership.check_writes(block, func.paths[name], homes[block.buffer], memory[block.buffer])
     alone = {b for b in func.written if memory[b] == "global" and ownership.one_thread_each(func, b)}
@@ -90,9 +90,9 @@ def lower_gpu(func: PrimFunc, gpu: Gpu, scope: str = "global") -> GpuFunc:
             images[buffer] = image
         elif wanted == asked:
             raise BuildError(
-                f"{origin.name} cannot be in {wanted}: a texture is float32 or float16 with a last dimension of "
-                f"4, at most {gpu.image} texels a side and {gpu.layers} layers, and is written under a vector "
-                f"loop over that dimension by a nest that does not read it"
+                f"{origin.name} cannot be in {wanted}: a texture is float32 or float16 with a last "
+                f"dimension of 4, at most {gpu.image} texels a side and {gpu.layers} layers, and is written "
+                f"under a vector loop over that dimension by a nest that does not read it"
             )
     if not gpu.fp64 and any(
         e.dtype == "float64" for b in func.blocks.values() for e in b.definition.value.walk()
@@ -107,6 +107,8 @@ def _settled(node: Loop | Block, auto: object, most: int) -> Loop | Block:
         return node
     auto = node.annotations.get(UNROLL, auto)
     body = tuple(_settled(child, auto, most) for child in node.body)
+    if "tensorize" in node.annotations:  # without the instruction, its meaning is too long to unroll
+        return replace(node, body=body, kind=node.kind if node.thread else "serial")
     kind = "serial" if node.extent == 1 or node.kind == "parallel" else node.kind
     if kind == "vectorized" and (node.extent > MAX_LANES or len(body) > 1 or isinstance(body[0], Loop)):
         kind = "unroll" if node.extent <= MAX_LANES else "serial"

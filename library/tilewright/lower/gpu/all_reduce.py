@@ -27,7 +27,7 @@ class AllReduce:
 
 
 def with_partials(func: PrimFunc) -> tuple[PrimFunc, dict[Buffer, AllReduce]]:
-    """Each such reduction goes into a new buffer, of which every thread has its own. A load of it combines them."""
+    """Each such reduction goes into a buffer that every thread has its own of. A load combines them."""
     partials = {}
     for name, block in func.blocks.items():
         path, old = func.paths[name], block.definition

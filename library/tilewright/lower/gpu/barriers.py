@@ -1,4 +1,4 @@
-"""Barriers: one wherever a thread may touch what another has written, or overwrite what another still reads."""
+"""Barriers: wherever a thread may touch what another wrote, or overwrite what another still reads."""
 
 from __future__ import annotations
 

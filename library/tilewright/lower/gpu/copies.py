@@ -1,4 +1,4 @@
-"""Edits of a flat kernel that give a tile several copies: for threads, virtual threads and pipeline stages."""
+"""Edits of a flat kernel that give a tile several copies: for threads and for pipeline stages."""
 
 from __future__ import annotations
 

@@ -11,11 +11,12 @@ from dataclasses import replace
 
 from tilewright.ir.expr import Buffer, Const, Load
 from tilewright.ir.index import Index, Var, const, flatten
-from tilewright.ir.program import Block, Layout, Loop, PrimFunc, Storage
+from tilewright.ir.program import Block, Definition, Layout, Loop, Path, PrimFunc, Storage
 from tilewright.lower.flat import Store
 from tilewright.lower.gpu.ownership import bound
 from tilewright.lower.gpu.statements import WARP, Fragment, Mma, Repeat, Step, run_start
 from tilewright.schedule.edit import common, swap
+from tilewright.schedule.intrinsics import same_form
 from tilewright.schedule.tensor_cores import MMA
 
 
@@ -24,7 +25,8 @@ def with_fragments(func: PrimFunc) -> tuple[PrimFunc, dict[Buffer, Const]]:
     starts = {}
     for name, block in func.blocks.items():
         path, start = func.paths[name], block.definition.init
-        if len(path) < 4 or any(loop.annotations.get("tensorize") not in MMA for loop in path[-3:]):
+        notes = {str(loop.annotations.get("tensorize")) for loop in path[-3:]}
+        if len(path) < 4 or len(notes) > 1 or not _computes(block, path[-3:], MMA.get(notes.pop())):
             continue
         if not (isinstance(start, Const) and block.initialises and (dims := _dimensions(func, block))):
             continue
@@ -41,8 +43,20 @@ def with_fragments(func: PrimFunc) -> tuple[PrimFunc, dict[Buffer, Const]]:
     return func, starts
 
 
+def _computes(block: Block, loops: Path, meaning: Definition | None) -> bool:
+    """A script may put the annotation on any loop."""
+    own = [(loop.extent, loop.var in block.reduce_loops, len(loop.body)) for loop in loops]
+    return (
+        meaning is not None
+        and own == [(axis.extent, axis in meaning.reduce, 1) for axis in meaning.axes]
+        and block.definition.reducer == meaning.reducer
+        and same_form(block.definition.value, meaning.value)
+        and not block.reduce_loops & block.spatial_loops
+    )
+
+
 def _dimensions(func: PrimFunc, block: Block) -> list[int] | None:
-    """Which dimensions of the accumulator are rows and columns, if every reader asks its own lane for them."""
+    """The accumulator's dimensions for rows and columns, if each reader asks only its own lane."""
     path, readers = func.paths[block.name], func.readers(block.buffer)
     row, column, depth = (loop.var for loop in path[-3:])
     dims = [d for var in (row, column) for d, e in enumerate(block.at) if var in e.vars]

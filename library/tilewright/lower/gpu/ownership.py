@@ -26,20 +26,24 @@ def users(func: PrimFunc, buffer: Buffer) -> list[Block]:
 
 
 def memories(
-    func: PrimFunc, places: Mapping[Buffer, Place], private: Collection[Buffer]
+    func: PrimFunc,
+    places: Mapping[Buffer, Place],
+    partials: Collection[Buffer],
+    fragments: Collection[Buffer],
 ) -> dict[Buffer, Memory]:
-    """A tile that several threads work on is in shared memory, whatever its scope. Others follow their scope."""
+    """A tile that several threads work on is in shared memory, whatever its scope."""
     found: dict[Buffer, Memory] = {}
     for buffer, place in places.items():
         inner = (loop for user in users(func, buffer) for loop in func.paths[user.name][len(place.path) :])
         if not place.path:
             found[buffer] = "global"
-        elif buffer in private:
+        elif buffer in partials or buffer in fragments:
             found[buffer] = "private"
         elif place.storage.scope.startswith("shared"):
             found[buffer] = "shared"
         else:
-            found[buffer] = "copies" if bound(inner, "threadIdx") else "private"
+            combined = any(read in partials for writer in func.writers(buffer) for read in writer.reads)
+            found[buffer] = "copies" if combined or bound(inner, "threadIdx") else "private"
     return found
 
 
@@ -67,7 +71,7 @@ def check_writes(block: Block, path: Path, place: Place, memory: Memory) -> None
         races = loop in threads and loop.var in block.reduce_loops
         if overlaps or races or (not moves and bound([loop], "blockIdx")):
             raise BuildError(
-                f"threads would race on {block.buffer.name}: different steps of {loop.var} may write the same "
+                f"threads would race on {block.buffer.name}: different steps of {loop.var} may write one "
                 f"element. Bind loops before compute_at, or keep that buffer in local scope"
             )
 

@@ -65,7 +65,7 @@ class Shuffle:
 
 @dataclass(frozen=True, eq=False)
 class Fragment:
-    """A warp loads the matrix `value[row, depth]` into its registers from `at` on, zero where a guard fails."""
+    """A warp loads the matrix `value[row, depth]` into registers from `at` on, zero where guards fail."""
 
     buffer: Buffer
     at: Index
@@ -92,7 +92,7 @@ Nested = Repeat | When | Prefetch | Pipeline
 
 @dataclass(frozen=True)
 class Kernel:
-    """`axes` has a variable for each of `BLOCKS` and `THREADS`. `shared` and `private` give sizes in elements.
+    """`axes` has a variable for each hardware axis. `shared` and `private` give sizes in elements.
 
     Every other buffer is in global memory. Private halves are held in float32.
     """

@@ -1,4 +1,4 @@
-"""From one flat nest to the program of one thread. Bound loops become thread numbers, and guards on stores."""
+"""From one flat nest to the program of one thread. Bound loops become thread numbers, and guards."""
 
 from __future__ import annotations
 
@@ -142,8 +142,8 @@ class _Threads:
         for loop in around:
             if innermost[str(loop.thread)] is not loop.var and copies.mentions(store, loop.var):
                 raise BuildError(
-                    f"{store.buffer.name} is spread over {loop.thread} inside {loop.var}, which is bound to it "
-                    f"too, so it must be the same for all its steps: use shared scope, after binding {loop.var}"
+                    f"{store.buffer.name} is spread over {loop.thread} inside {loop.var}, which is bound "
+                    f"to it too, so it must be the same for all its steps: use shared scope, after binding"
                 )
         guards: list[Index] = []
         for axis, number in self.axes.items():
@@ -158,7 +158,7 @@ class _Threads:
     def store(self, store: Store, around: Around) -> list[Step]:
         partials = self.facts.partials
         partial = next((load for load in store.value.loads if load.buffer in partials), None)
-        if partial is None or store.buffer in self.private:
+        if partial is None or store.buffer not in self.facts.memory:  # or it only moves into registers
             return [self.placed(store, around)]
         how, value = partials[partial.buffer], Buffer("total", (1,), partial.dtype)
         self.private[value] = 1

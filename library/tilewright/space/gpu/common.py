@@ -122,7 +122,7 @@ def _follows(sch: Schedule, block: Block) -> bool:
 
 
 def write_back(stage: Stage, loop: LoopRV, scope: str = "local") -> str:
-    """Keep the block's results in registers under `loop`. Returns what stores them: its epilogue, or a copy."""
+    """Keep the results in registers under `loop`. Returns what stores them: its epilogue, or a copy."""
     sch, reader = stage.sch, stages.epilogue(stage.sch.func, stage.block)
     if reader and stages.untouched(sch.func, reader.name):
         with suppress(ScheduleError), sch.transaction():

@@ -71,7 +71,8 @@ def spread(extents: Extents, wanted: int) -> Extents:
     factors: list[int] = []
     for extent in reversed(extents):
         worth = {n: n * (extent / (-(-extent // n) * n)) ** 4 for n in range(1, min(wanted, extent) + 1)}
-        factors.insert(0, max(worth, key=worth.__getitem__))
+        whole = not factors and extent % _RUN == 0  # the last can then move in whole vectors
+        factors.insert(0, max(worth, key=lambda n: worth[n] * (1.3 if whole and n % _RUN == 0 else 1)))
         wanted //= factors[0]
     return tuple(factors)
 
@@ -96,7 +97,7 @@ def _factors(rows: Extents, columns: Extents, registers: Extents, threads: Exten
 def time_on(gpu: Gpu, blocks: int, threads: int) -> float:
     """In units of one block's work: the rounds that the blocks take, slower where few warps hide latency."""
     rounds = -(-blocks // gpu.units)
-    return rounds * max(1.0, 256 / (threads * rounds)) ** (0.5 * (gpu.type == "gpu"))
+    return rounds * (math.sqrt(max(1.0, 256 / (threads * rounds))) if gpu.type == "gpu" else 1.0)
 
 
 @functools.lru_cache(maxsize=256)

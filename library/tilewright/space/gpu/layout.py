@@ -1,4 +1,4 @@
-"""Changes of layout on Adreno, such as NCHW to NCHW4c: each side moves in vectors along its own contiguous axis."""
+"""Changes of layout on Adreno, such as NCHW to NCHW4c: each side moves in vectors along its own axis."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ MAX_WIDTH = 8
 
 
 class LayoutTransform(ScheduleRule):
-    """Schedules a function that is one copy block, found by its name or, without `use_op_name`, by its accesses.
+    """Schedules a function that is one copy block, found by name or, without `use_op_name`, by its accesses.
 
     A copy may cast, and may fill with a constant. `apply(program, target)` gives a Schedule, or None if the
     program or the target is not for this rule. Among a search's rules, the number of threads is a decision.

@@ -16,7 +16,7 @@ MIN_TRANSPOSED = 8
 
 
 class InlineForGpu(GpuRule):
-    """Inlines all that is cheaper to recompute than to store. Operands of contractions are left to the tiling."""
+    """Inlines what is cheaper to recompute than to store, but for the operands of contractions."""
 
     def schedule(self, stage: Stage) -> None:
         func, block = stage.sch.func, stage.block
@@ -32,7 +32,7 @@ class InlineForGpu(GpuRule):
 
 
 class SpreadMaps(GpuRule):
-    """Consecutive threads write consecutive vectors. A transpose goes through a padded tile in shared memory."""
+    """Consecutive threads write consecutive vectors. A transpose goes through a padded shared tile."""
 
     def schedule(self, stage: Stage) -> None:
         sch, block, loops = stage.sch, stage.block, stage.loops()
@@ -80,9 +80,7 @@ def _through_tile(stage: Stage, load: Load, read: Var, written: Var) -> None:
     sch.reorder(*loops.values(), r0, w0, r1, w1)
     sch.bind(grid := sch.fuse(*loops.values(), r0, w0), "blockIdx.x")
     count = math.prod(sides)
-    threads = stage.near(
-        "tile_threads", [n for n in powers(min(count, stage.gpu.threads, 512))][-4:], count / 4
-    )
+    threads = stage.near("tile_threads", powers(min(count, stage.gpu.threads, 512))[-4:], count / 4)
     steps, inner = sch.split(sch.fuse(r1, w1), [None, threads])
     sch.bind(inner, "threadIdx.x")
     sch.unroll(steps)

@@ -16,7 +16,7 @@ Rows = dict[str, tuple[Var, ...]]
 
 
 class ReduceRows(GpuRule):
-    """A block and the reductions that feed the same rows of it become one kernel. A few long rows are split."""
+    """A block and the reductions that feed its rows become one kernel. Long rows may be split."""
 
     def schedule(self, stage: Stage) -> None:
         chain = _chain(stage)

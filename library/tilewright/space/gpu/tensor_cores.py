@@ -29,7 +29,7 @@ def rules() -> list[ScheduleRule]:
 
 
 class UseTensorCores(GpuRule):
-    """A warp multiplies fragments along one row, one column and one reduce loop. Edges are padded with zeros."""
+    """A warp multiplies fragments along one row, one column and one reduce loop. Edges are padded."""
 
     def schedule(self, stage: Stage) -> None:
         sch, block, definition = stage.sch, stage.block, stage.block.definition
