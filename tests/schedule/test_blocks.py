@@ -88,6 +88,19 @@ def test_a_producer_is_idle_when_its_readers_are():
     assert_right(sch, func)
 
 
+def test_a_margin_takes_no_index_from_what_nobody_wrote():
+    A, J = tw.placeholder((8,), name="A"), tw.placeholder((8,), "int32", "J")
+    T = tw.compute((8,), lambda i: J[i] + 1, "T")
+    G = tw.compute((8,), lambda i: A[T[i]], "G")
+    C = tw.compute((5,), lambda i: G[i] + 1, "C")
+    sch = tw.Schedule(func := tw.prim_func([A, J, tw.compute((5,), lambda i: C[i] * 2, "D")]))
+    sch.compute_at("G", i := sch.get_loops("C")[0])
+    sch.compute_at("T", i)
+    sch.compute_at("C", outer := sch.split(sch.get_loops("D")[0], [None, 4])[0])
+    refused(sch, "place G first", "compute_at", "G", outer)
+    assert_right(sch, func)
+
+
 def test_reverse_compute_at():
     sch = tw.Schedule(func := matmul(after=relu))
     i, _, k = sch.get_loops("C")

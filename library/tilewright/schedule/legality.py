@@ -173,6 +173,25 @@ def check_supplied(sch: State, func: PrimFunc, name: str, besides: Buffer | None
                 )
 
 
+def check_lookups(sch: State, func: PrimFunc, name: str) -> None:
+    """The margin of a tile may be made from unwritten values, which must not serve as indices."""
+    definition, path = func.blocks[name].definition, func.paths[name]
+    values = [value for load in definition.loads for value in load.operands]
+    sources = [writer for value in values for load in value.loads for writer in func.writers(load.buffer)]
+    if sources:
+        check_supplied(sch, func, name)
+    for writer in sources:
+        sources += [w for buffer in writer.reads for w in func.writers(buffer) if w not in sources]
+        if not common(path, func.paths[writer.name]):
+            tile = regions.tile(writer, inner_vars(func.paths[writer.name], 0))
+            if not (tile and all(tile.is_whole(d, size) for d, size in enumerate(writer.buffer.shape))):
+                raise sch.refusal(
+                    f"{name} takes indices from {writer.buffer.name}, of which {writer.name} writes only a "
+                    f"part; place {name} first, and {writer.name} after it",
+                    writer,
+                )
+
+
 def check_trusted(sch: State, func: PrimFunc, block: Block) -> None:
     """A recomputed tile may have a margin that nobody needs, made from values that nobody wrote."""
     if block.repeats and any(func.writers(buffer) for buffer in block.reads):

@@ -7,7 +7,7 @@ from dataclasses import replace
 from tilewright.errors import ScheduleError
 from tilewright.ir import dtypes
 from tilewright.ir.expr import Cast, Const, Expr, Load, cast
-from tilewright.ir.index import ZERO, Index, Lookup, Var
+from tilewright.ir.index import ZERO, Index, Var
 from tilewright.ir.program import Block, Path, PrimFunc, wrap
 from tilewright.schedule import regions
 from tilewright.schedule.edit import (
@@ -23,6 +23,7 @@ from tilewright.schedule.edit import (
 from tilewright.schedule.instruction import BlockRV, LoopRV
 from tilewright.schedule.legality import (
     check_indices,
+    check_lookups,
     check_order,
     check_supplied,
     check_trusted,
@@ -85,12 +86,7 @@ def attach(
     repeats = frozenset(loop.var for loop in path if loop.extent > 1) - regions.apart(spans)
     func = _insert(func, path, replace(new, guards=live([*new.guards, *idle]), repeats=repeats), loops, index)
     check_order(sch, func, block.name)
-    # The margin of a tile may be made from unwritten values, which must not serve as indices.
-    lookups = [
-        a.value for l in block.definition.loads for e in l.at for a in e.atoms() if isinstance(a, Lookup)
-    ]
-    if any(func.writers(load.buffer) for value in lookups for load in value.loads):
-        check_supplied(sch, func, block.name)
+    check_lookups(sch, func, block.name)
     return func
 
 
@@ -262,6 +258,7 @@ def compute_inline(sch: State, block: BlockRV | str) -> None:
     func = redirect(swap_block(sch.func, found.name), readers, found.buffer, lambda l: _value_at(found, l))
     for reader in readers:
         check_value(func.blocks[reader.name])
+        check_lookups(sch, func, reader.name)
     commit(sch, func)
 
 
