@@ -74,10 +74,8 @@ class Cpu:
 
     @property
     def registers(self) -> int:
-        """For a tile. LLVM loads NEON operands early, and Hexagon's scalars share theirs with addresses."""
-        if self.arch != "x86_64" and "hvx" not in self.isa:
-            return 28 if self.arch == "aarch64" else 16
-        return 16 if self.arch == "x86_64" and "avx512" not in self.isa else 32
+        """For a tile. NEON and HVX need spares for operands; Hexagon's scalars share with addresses."""
+        return 32 if "avx512" in self.isa else 28 if self.arch == "aarch64" or "hvx" in self.isa else 16
 
     @property
     def llvm_cpu(self) -> str:
