@@ -62,13 +62,23 @@ def _time(seconds: float) -> str:
     return f"{float(value.replace(',', '')):g} {unit}"
 
 
+def _ceiling(latencies: pd.Series, default_s: float | None) -> float:
+    """Where a plot ends, so that a few hopeless candidates do not squash the rest."""
+    best_s = latencies.min()
+    return float(max(latencies.quantile(0.9), 1.5 * best_s, default_s or 0, latencies.iloc[0]) * 1.05)
+
+
 def progress(valid: pd.DataFrame, default_s: float | None) -> str:
     """Valid trials against tuning time, `clock_s`, and the best so far."""
     svg, best = io.StringIO(), valid.latency_s.cummin()
     steps = best.ne(best.shift()) | (best.index == best.index[-1])
     dots = valid.iloc[:: -(-len(valid) // MAX_DOTS)]
+    top = _ceiling(valid.latency_s, default_s)
+    near, far = dots[dots.latency_s <= top], dots.clock_s[dots.latency_s > top]
     with _axes(svg) as axes:
-        axes.plot(dots.clock_s, dots.latency_s, ".", color=GREY, markersize=4, label="a trial")
+        axes.plot(near.clock_s, near.latency_s, ".", color=GREY, markersize=4, label="a trial")
+        if len(far):
+            axes.plot(far, [top] * len(far), "^", color=GREY, markersize=4, label="slower")
         axes.plot(valid.clock_s[steps], best[steps], drawstyle="steps-post", color=BLUE, label="best so far")
         if default_s:
             axes.axhline(default_s, color=ORANGE, linestyle="--", linewidth=1, label="default schedule")
@@ -80,12 +90,14 @@ def progress(valid: pd.DataFrame, default_s: float | None) -> str:
 def spread(latencies: pd.Series, best_s: float, default_s: float | None) -> str:
     svg = io.StringIO()
     with _axes(svg) as axes:
-        bins = np.geomspace(latencies.min() * 0.98, latencies.max() * 1.02, 36)
+        top = min(_ceiling(latencies, default_s), latencies.max() * 1.02)
+        bins, slower = np.geomspace(latencies.min() * 0.98, top, 36), (latencies > top).sum()
         axes.stairs(*np.histogram(latencies, bins), fill=True, color=GREY)
         axes.axvline(best_s, color=BLUE, label="winner")
         if default_s:
             axes.axvline(default_s, color=ORANGE, linestyle="--", linewidth=1, label="default schedule")
-        axes.set(xscale="log", xlabel="latency", ylabel="candidates")
+        axes.set(xscale="log", ylabel="candidates")
+        axes.set_xlabel(f"latency ({slower} slower not shown)" if slower else "latency")
         axes.yaxis.set_major_locator(ticker.MaxNLocator(5, integer=True))
         _log_ticks(axes.xaxis, _time)
     return svg.getvalue()

@@ -60,7 +60,7 @@ def public(text: str) -> str:
 
 def connect(files: Files) -> tuple[MlflowClient, str]:
     """A client, and the id of the experiment. Changes the environment, so it is for a process of our own."""
-    os.environ.update(_IMPATIENT | dict(os.environ) | QUIET | {"MLFLOW_LOGGING_LEVEL": "ERROR"})
+    os.environ.update(_IMPATIENT | dict(os.environ) | QUIET | {"MLFLOW_LOGGING_LEVEL": "CRITICAL"})
     from mlflow import MlflowClient, MlflowException
 
     logging.getLogger("alembic").setLevel(logging.ERROR)

@@ -17,14 +17,18 @@ if TYPE_CHECKING:
 
 HOST, USUAL_PORT = "127.0.0.1", 5000
 LANDING = "/tilewright"
-_COLUMNS = [f"metrics.`{name}`" for name in ("latency_us", "gflops", "speedup", "trials")]
+_NAME = "attributes.`Run Name`"
+_LAYOUT = {
+    "selectedColumns": [f"metrics.`{name}`" for name in ("latency_us", "gflops", "speedup", "trials")],
+    "columnOrder": [_NAME],
+    "columnWidths": {_NAME: 340},
+}
 
 # MLflow keeps its layout in the browser. Left alone, it shows no metric, and hides each job's workloads.
 _LANDING = """<!doctype html><title>Tilewright</title><script>
-const [key, columns, expanded, page] = %s;
+const [key, usual, expanded, page] = %s;
 try {
-  const layout = {selectedColumns: columns, columnWidths: {"attributes.`Run Name`": 380},
-    ...JSON.parse(localStorage.getItem(key))};
+  const layout = {...usual, ...JSON.parse(localStorage.getItem(key))};
   localStorage.setItem(key, JSON.stringify({...layout, runsExpanded: {...expanded, ...layout.runsExpanded}}));
   localStorage.setItem("mlflow.workflowType_v1", '"machine_learning"');
   localStorage.setItem("mlflow.assistant.fab.autoOpenedOnFirstLoad_v1", "true");
@@ -61,7 +65,7 @@ def make_server(client: MlflowClient, experiment_id: str, listener: socket.socke
         latest = client.search_runs([experiment_id], max_results=100)
         expanded = {run.info.run_id: True for run in latest if "mlflow.parentRunId" not in run.data.tags}
         key = f"MLflowLocalStorage-1.1-ExperimentPage-{json.dumps([experiment_id])}-ReactComponentState"
-        return _LANDING % json.dumps([key, _COLUMNS, expanded, runs_page(experiment_id)])
+        return _LANDING % json.dumps([key, _LAYOUT, expanded, runs_page(experiment_id)])
 
     app.add_url_rule(LANDING, view_func=landing)
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
