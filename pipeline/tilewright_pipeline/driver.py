@@ -7,6 +7,7 @@ import contextlib
 import os
 import shlex
 import signal
+import tempfile
 import threading
 from collections.abc import Coroutine, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -98,13 +99,17 @@ def execute(
             raise session.ClusterError(f"this machine cannot run {target}: {why}")
     store = Store(job.store)
     session.check_lasting(store.uri)
-    if resume:
-        recorder = Recorder.resume(store, resume, track)
-        recorder.job.spec = job.to_data()
-    else:
-        recorder = Recorder.start(store, job.name, job.to_data(), _parameters(job), track)
-    progress, status = Progress(job, quiet), "failed"
+    record, progress, status = job.to_data(), Progress(job, quiet), "failed"
+    for model in job.models:
+        model.path = model.path and os.path.abspath(model.path)
     with contextlib.ExitStack() as cluster:
+        if session.IN_RAY_JOB in os.environ:  # each node that shares the disk unpacks the job's folder anew
+            cluster.enter_context(contextlib.chdir(tempfile.gettempdir()))
+        if resume:
+            recorder = Recorder.resume(store, resume, track)
+            recorder.job.spec = record
+        else:
+            recorder = Recorder.start(store, job.name, record, _parameters(job), track)
         try:
             progress.say(f"Job {recorder.job_id}: {_summary(job)}, into {store.uri}")
             cluster.callback(_set_sigterm, _set_sigterm(_interrupt))

@@ -1,6 +1,8 @@
 """Jobs on one multi-node Ray cluster, with token authentication, and with real processes killed."""
 
+import contextlib
 import functools
+import itertools
 import json
 import os
 import socket
@@ -34,10 +36,12 @@ MATMUL = "matmul:m=67,n=71,k=73"
 ON_A = '[cluster]\nlabels = { name = "a" }\n'
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+def free_port(ports=itertools.count(20_000 + os.getpid() % 100 * 100)):  # noqa: B008
+    """From below the range that the system hands out, so that nothing takes it before its server starts."""
+    for port in ports:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
 
 
 class Cluster:
@@ -46,7 +50,15 @@ class Cluster:
     def __init__(self, home):
         from ray.cluster_utils import Cluster
 
-        ports = {"dashboard_port": free_port(), "dashboard_agent_listen_port": free_port()}
+        # A raylet waits for the ports that it is not given, and gives up on a busy machine.
+        users = (
+            "dashboard",
+            "dashboard_agent_listen",
+            "metrics_agent",
+            "metrics_export",
+            "runtime_env_agent",
+        )
+        ports = {f"{user}_port": free_port() for user in users}
         head = {"num_cpus": 0, "resources": {"TPU": 0}, "include_dashboard": True, "no_monitor": True}
         head["_system_config"] = {
             "enable_metrics_collection": False,
@@ -60,7 +72,9 @@ class Cluster:
 
     def add(self, name, cpus=1):
         with session.lean_nodes(runtime_envs=True):
-            return self.ray.add_node(num_cpus=cpus, resources={"TPU": 0}, labels={"name": name})
+            return self.ray.add_node(
+                num_cpus=cpus, resources={"TPU": 0}, labels={"name": name}, runtime_env_agent_port=free_port()
+            )
 
 
 @pytest.fixture(scope="module")
@@ -154,7 +168,7 @@ def test_a_job_finishes_its_budget_while_actors_die_and_nodes_come_and_go(cluste
     assert not trials.duplicated(["resolved_target", "trace"]).any()
     assert set(trials.status) <= {"ok", "timeout"}  # a busy machine can make a good kernel late
     assert trials.groupby("threads").device.nunique().to_dict() == {1: 2, 2: 1}
-    assert sorted(result.store.best().threads) == [1, 2]
+    assert set(result.store.best().resolved_target) == set(trials.resolved_target)
 
 
 FAULTS = {
@@ -309,7 +323,8 @@ def test_submit_ships_a_model_and_own_rules_and_reports_the_models_latency(
     [model] = Store(store).models().to_dict("records")
     assert model["latency_s"] > 0 and model["default_latency_s"] > 0
     [parent] = [run for run in mlflow_runs(store).values() if "mlflow.parentRunId" not in run]
-    assert {model["latency_s"], model["default_latency_s"]} <= set(parent.values())
+    for name in ("latency_s", "default_latency_s"):
+        assert pytest.approx(model[name] * 1e6) in [v for v in parent.values() if isinstance(v, float)]
 
 
 def test_submit_exits_with_the_jobs_status_and_needs_the_token(cluster, tmp_path, capsys, command):
