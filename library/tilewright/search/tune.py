@@ -44,7 +44,6 @@ def tune(
     A module's distinct functions share the budget, by their calls and the gain expected of them.
     """
     started = time.monotonic()
-    from tilewright.errors import TargetError
     from tilewright.ir.module import as_module
     from tilewright.runtime.runner import Runner
     from tilewright.search.budget import check_limits
@@ -59,10 +58,9 @@ def tune(
         raise TuneError(f"seed must be a whole number of at least 0, not {seed!r:.40}")
     module, target = as_module(program), Target.parse(target)
     if target.is_cpu and not host_cpu().runs(target.cpu):
-        raise TargetError(
-            f"tuning times kernels, and this machine cannot run {target}. Tune on a machine that can, "
-            "or take the default schedule with tw.build"
-        )
+        from tilewright.runtime.cpu import require_runnable
+
+        require_runnable(target)
 
     with contextlib.ExitStack() as stack:
         processes = min(default_processes(), trials or default_processes())
