@@ -13,7 +13,7 @@ from tilewright.codegen.c.arithmetic import held_as, is_half
 from tilewright.codegen.c.dialects import CUDA, MMA_TYPES, OPENCL, Dialect
 from tilewright.codegen.c.values import Values, uniform
 from tilewright.ir.dtypes import BITS, is_float, itemsize
-from tilewright.ir.expr import Buffer, Cast, Const, Load, Select
+from tilewright.ir.expr import Buffer, Cast, Const, Expr, Load, Select
 from tilewright.ir.index import Index, Var, const
 from tilewright.lower.flat import Store
 from tilewright.lower.gpu.copies import substituted
@@ -67,6 +67,14 @@ def source(kernels: Iterable[str], gpu: Gpu) -> str:
         "\n\n".join([*(helper for name, helper in dialect(gpu).helpers.items() if name in words), text])
         + "\n"
     )
+
+
+def _unrounded(value: Expr) -> Expr:
+    """Inlining rounds a padded half through float32, which changes nothing but hides the copy."""
+    match value:
+        case Cast(Cast(Select(_, Load(), Const()) as padded, "float32"), dtype) if is_half(dtype):
+            return padded if padded.dtype == dtype else value
+    return value
 
 
 class _Printer:
@@ -167,7 +175,7 @@ class _Printer:
         return any(self.v.run(buffer, at, lane) for buffer, at in accesses)
 
     def store(self, store: Store, lane: Var | None) -> None:
-        v, buffer, value = self.v, store.buffer, store.value
+        v, buffer, value = self.v, store.buffer, _unrounded(store.value)
         v.begin(value)
         with self.guarded(store.guards):
             if isinstance(value, Select) and isinstance(value.otherwise, Const) and not store.reducer:

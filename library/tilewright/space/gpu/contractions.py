@@ -117,7 +117,7 @@ def _table(rows: Extents, columns: Extents, batch: int, length: int, longest: in
         blocks = batch * math.prod(_left((*rows, *columns), tuple(map(math.prod, factors))))
         step = -(-count // WARP) * WARP * (m * n + 1.5 * (m + n) + 1) + 8 * (height + width)
         for parts in (p for p in (1, 2, 4, 8, 16, 32) if p == 1 or (longest % p == 0 and length >= 64 * p)):
-            combining = (parts > 1) * (4e5 + 32 * parts * blocks * height * width / gpu.units)
+            combining = (parts > 1) * (4e5 + 128 * parts * blocks * height * width / gpu.units)
             costs[parts, *registers, threads] = (
                 time_on(gpu, blocks * parts, count) * step * length / parts + combining
             )

@@ -8,6 +8,7 @@ import math
 
 from tilewright.ir.index import Var
 from tilewright.lower.gpu.statements import WARP
+from tilewright.schedule import LoopRV
 from tilewright.schedule.intrinsics import same_form
 from tilewright.schedule.tensor_cores import COLUMNS, FIRST_CAPABILITY, MMA, ROWS
 from tilewright.space import gpu, stages
@@ -49,14 +50,26 @@ class UseTensorCores(GpuRule):
         m, n = sorted(pair, key=spatial.index)
         if min(m.extent, n.extent, k.extent) < MIN_EXTENT:
             return
-        table = _table(m.extent, n.extent, block.buffer.size // (m.extent * n.extent), stage.gpu)
+        # A side with a second loop, such as a convolution's height, spreads its warps along that one.
+        others = [[v for side in sides if var in side for v in side if v is not var] for var in (m, n)]
+        second = [max(side, key=lambda var: var.extent, default=None) for side in others]
+        extents = tuple((var.extent, more.extent if more else 1) for var, more in zip((m, n), second))
+        table = _table(extents, block.buffer.size // math.prod(map(math.prod, extents)), stage.gpu)
         (down, across, warps), _ = table.draw(
             sch, stage.label, ("row_fragments", "column_fragments", "warps")
         )
         depth = MMA[name].reduce[0].extent
         steps = stage.near("fragment_steps", [s for s in (1, 2, 4) if s == 1 or s * depth <= k.extent], 2)
-        m0, m1, m2, m3 = sch.split(loops.pop(m), [None, warps[0], down, ROWS])
-        n0, n1, n2, n3 = sch.split(loops.pop(n), [None, warps[1], across, COLUMNS])
+
+        def tiled(var: Var, more: Var | None, count: int, *tile: int) -> list[LoopRV]:
+            if more is None:
+                return sch.split(loops.pop(var), [None, count, *tile])
+            loops[more], spread = sch.split(loops[more], [None, count])
+            grid, *rest = sch.split(loops.pop(var), [None, *tile])
+            return [grid, spread, *rest]
+
+        m0, m1, m2, m3 = tiled(m, second[0], warps[0], down, ROWS)
+        n0, n1, n2, n3 = tiled(n, second[1], warps[1], across, COLUMNS)
         k0, k1, k2 = sch.split(loops.pop(k), [None, steps, depth])
         terms = [loops.pop(var) for var in list(loops) if var in block.reduce_loops]
         sch.reorder(*loops.values(), m0, n0, m1, n1, *terms, k0, k1, m2, n2, m3, n3, k2)
@@ -85,16 +98,21 @@ def _by_lanes(stage: Stage, name: str, dims: list[int]) -> None:
     sch.vectorize(pair)
 
 
+def _blocks(first: int, second: int, warps: int, tile: int, least: int) -> int | None:
+    """How many blocks cover a side, or None if its tile is needlessly larger than the side."""
+    along, beside = (tile, warps) if second > 1 else (tile * warps, 1)
+    return None if along > max(first, least) or beside > second else -(-first // along) * -(-second // beside)
+
+
 @functools.lru_cache(maxsize=256)
-def _table(m: int, n: int, batch: int, gpu: Gpu) -> Table:
+def _table(extents: tuple[tuple[int, int], ...], batch: int, gpu: Gpu) -> Table:
     """In a step, an instruction costs 1, loading a fragment about as much, and a fetched row a quarter."""
     costs: dict[tuple[object, ...], float] = {}
     for down, across, warps in itertools.product((1, 2, 4), (1, 2, 4, 8), _WARPS):
-        height, width, count = warps[0] * down * ROWS, warps[1] * across * COLUMNS, math.prod(warps)
-        if (height > ROWS and height > m) or (width > COLUMNS and width > n):
-            continue
-        step = count * (down * across + down + across / 2 + 1) + (height + width) / 4
-        costs[down, across, warps] = (
-            time_on(gpu, batch * -(-m // height) * -(-n // width), count * WARP) * step
-        )
+        rows = _blocks(*extents[0], warps[0], down * ROWS, ROWS)
+        columns = _blocks(*extents[1], warps[1], across * COLUMNS, COLUMNS)
+        if rows and columns:
+            count, fetched = math.prod(warps), warps[0] * down * ROWS + warps[1] * across * COLUMNS
+            step = count * (down * across + down + across / 2 + 1) + fetched / 4
+            costs[down, across, warps] = time_on(gpu, batch * rows * columns, count * WARP) * step
     return Table(costs)
