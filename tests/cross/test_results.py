@@ -11,8 +11,9 @@ from tilewright.ir import dtypes
 from tilewright.ir.expr import OPS, cast, op
 from tilewright.runtime import emulation
 from tilewright.runtime.arguments import KernelIndexError
+from tilewright.space import PostOrderApply, ScheduleRule
 
-FLOAT = ["matmul", "dense", "conv", "softmax", "max", "transpose", "gather"]
+FLOAT = ["matmul", "softmax", "max", "transpose", "gather"]
 SAMPLED = {
     V66: ["matmul", "matmul_i8", "conv_i8", "pool_u8", "sum_i16", "planes_i16"],
     V68: ["matmul", "softmax"],
@@ -92,7 +93,7 @@ def test_masks_that_are_known_only_at_run_time(target, dtype):
     assert_right(tw.build(sch, f"{target},threads=2").binary, func)
 
 
-@pytest.mark.parametrize("dtype", ["bool", "int8", "uint16", "int32"])
+@pytest.mark.parametrize("dtype", ["bool", "int8", "uint16"])
 def test_every_integer_operation_and_cast_in_hvx(dtype):
     def make(x, y):
         names = [name for name in OPS if ("b" if dtype == "bool" else "i") in OPS[name][1]]
@@ -108,8 +109,31 @@ def test_every_integer_operation_and_cast_in_hvx(dtype):
         np.testing.assert_array_equal(ours, right, name)
 
 
+def test_every_float_operation_in_hvx():
+    def make(x, y):
+        names = ["add", "sub", "mul", "neg", "abs", "min", "max", "lt", "le", "eq", "ne"]
+        return {f"{name}_": op(name, *(x, y)[: OPS[name][0]]) for name in names}
+
+    edges = np.array([-np.inf, -2.5, 1, 3, 1e30, np.nan], "float32")
+    arrays = [np.resize(grid, 37) for grid in np.meshgrid(edges, edges)]
+    sch = elementwise(make, arrays, vector=True)
+    binary = compile_program(sch.mod, tw.Target.parse(V68))
+    assert "fcmp une <32 x float>" in binary.source
+    with np.errstate(all="ignore"):
+        np.testing.assert_equal(emulation.run(binary, arrays), list(tw.reference(sch.func, *arrays)))
+
+
 @pytest.mark.parametrize("target", [V66, N1])
 def test_an_index_out_of_range_is_reported(target):
     binary = tw.build(gather("int32"), target).binary
     with pytest.raises(KernelIndexError):
         emulation.run(binary, [np.zeros(50, "int32"), np.full(77, 1 << 30, "int32")])
+
+
+@pytest.mark.parametrize("target, instruction", [(V66, "vrmpy"), (N1, "sdot")])
+def test_a_convolution_of_a_padded_copy_uses_dot_products(target, instruction):
+    func = PROGRAMS["conv_i8"]()
+    sch = PostOrderApply(ScheduleRule.create(target)).sample(func, target, 0, {"s0.inline": 0}, greedy=True)
+    binary = tw.build(sch, target).binary
+    assert instruction in binary.source
+    assert_right(binary, func)

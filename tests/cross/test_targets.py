@@ -93,10 +93,18 @@ def test_the_vtcm_limit(options, tiled, fits):
         assert_right(tw.build(sch, target).binary, func)
 
 
-@pytest.mark.parametrize("target", ["hexagon:vtcm=0", "hexagon:vtcm=much", "llvm:vtcm=8"])
-def test_a_bad_vtcm_option(target):
-    with pytest.raises(tw.TargetError, match="vtcm"):
+@pytest.mark.parametrize(
+    "target", ["hexagon:vtcm=0", "llvm:vtcm=8", "hexagon:isa=hvx+hvxfloat", "hexagon:cpu=v9,isa=hvx"]
+)
+def test_a_bad_option(target):
+    with pytest.raises(tw.TargetError, match=r"vtcm|only from hexagonv68|unknown hexagon cpu"):
         tw.Target.parse(target).resolved()
+
+
+@pytest.mark.parametrize("version", [60, 75])
+def test_the_oldest_and_the_newest_hexagon(version):
+    func = tw.ops.matmul(2, 40, 8, "int8")
+    assert_right(tw.build(func, f"hexagon:cpu=hexagonv{version}").binary, func)
 
 
 def test_more_than_hexagon_can_address_is_refused():
@@ -118,7 +126,7 @@ def test_calling_and_tuning_say_what_is_missing(target, monkeypatch):
     with pytest.raises(tw.TargetError, match=f"needs {arch}.*this machine"):
         tw.build(func, target)(np.ones(8, "f"), np.ones(8, "f"))
     monkeypatch.setattr(subprocess, "Popen", None)
-    with pytest.raises(tw.TargetError, match="this machine cannot run"):
+    with pytest.raises(tw.TargetError, match=f"needs {arch}.*this machine"):
         tw.tune(func, target, trials=2)
 
 

@@ -162,6 +162,10 @@ def describe_cpu(kind: str, options: Mapping[str, str]) -> Cpu:
         isa = named[name]
     else:
         raise TargetError(unknown(f"{arch} cpu", name, named) + ". Describe another with isa=A+B.")
+    if arch == "hexagon" and name not in named:
+        raise TargetError(unknown("hexagon cpu", name, named))
+    if arch == "hexagon" and isa not in ({"hvx"}, named[name]):
+        raise TargetError(f"isa for {name} must have hvx, and may have hvxfloat only from hexagonv68")
 
     def number(key: str, default: int, most: int) -> int:
         text = options.get(key, str(default))
