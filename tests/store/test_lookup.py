@@ -85,6 +85,7 @@ def test_only_what_fits_the_machine_is_used(store, monkeypatch):
     job(store, {5: 1e-7}, target="llvm:triple=aarch64-linux-gnu,cpu=neoverse-n1,threads=2")
     job(store, {6: 1e-8}, target="cuda:arch=sm_90")
     assert store.kernel(func, X86 + "haswell").origin == "default"
+    assert [tile_of(store, func, f"cuda:arch={arch}") for arch in ("sm_90", "sm_80")] == [6, None]
     job(store, {3: 9e-6}, target=X86 + "skylake")
     assert (tile_of(store, func, X86 + "haswell"), tile_of(store, func, X86 + "znver5")) == (3, 2)
 

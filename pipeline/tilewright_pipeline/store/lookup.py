@@ -22,7 +22,6 @@ from tilewright.ir.module import IRModule, as_module
 from tilewright.ir.program import PrimFunc
 from tilewright.runtime.kernel import Kernel
 from tilewright.schedule import Schedule
-from tilewright.space import PostOrderApply, Postproc, ScheduleRule
 from tilewright.space.default import default_schedule
 from tilewright.target import Target
 from tilewright_pipeline.cluster.devices import survey
@@ -46,8 +45,7 @@ def distance(target: Target, row: Row) -> tuple[float, ...] | None:
         if other.kind != target.kind:
             return None
         if not target.is_cpu:
-            ours, theirs = dict(target.options), dict(other.options)
-            return (0, other != target) if ours.get("arch") == theirs.get("arch") else None
+            return (0, other.gpu != target.gpu) if other.gpu.arch == target.gpu.arch else None
         here, there = target.cpu, other.cpu
     except TargetError:  # one that a later version knows
         return None
@@ -84,6 +82,7 @@ def _hardware(target: Target) -> str | None:
 
 def schedules(winners: list[Winner], func: PrimFunc, target: Target) -> Iterator[Found]:
     """Ever less informed schedules of `func`, the default last."""
+    target = Target.parse(func.attrs["vdevice"].target) if "vdevice" in func.attrs else target
     hardware, target = _hardware(target) if winners else None, target.resolved()
     for winner, exact in ranked(winners, func, target, hardware)[:ADAPTATIONS_TRIED]:
         if exact:
@@ -93,21 +92,8 @@ def schedules(winners: list[Winner], func: PrimFunc, target: Target) -> Iterator
             except TilewrightError as error:
                 warnings.warn(f"trial {winner.row['trial_id']} does not replay: {error}", stacklevel=2)
         with contextlib.suppress(TilewrightError):
-            if sch := _adapted(func, target, winner.decisions):
-                yield Found(sch, "adapted")
+            yield Found(default_schedule(func, target, winner.decisions), "adapted")
     yield Found(default_schedule(func, target), "default")
-
-
-def _adapted(func: PrimFunc, target: Target, decisions: dict[str, Any]) -> Schedule | None:
-    """The rules run again, with each decision at the nearest value on offer."""
-    space = PostOrderApply(ScheduleRule.create(target))
-    if sch := space.sample(func, target, decisions=decisions, greedy=True):
-        sch.enter_postproc()
-        for postproc in Postproc.create(target):
-            postproc.initialize(space.context)
-            if not postproc.apply(sch):
-                return None
-    return sch
 
 
 def choose(
