@@ -126,6 +126,8 @@ def test_narrow_matmuls_use_dot_products_where_the_cpu_has_them(dtype, instructi
     func = ops.matmul(64, 64, 64, dtype=dtype)
     assert instruction in _assembly(func, "znver4")[1]
     assert instruction not in _assembly(func, "haswell")[1]
+    padded = ops.conv2d(h=8, w=8, ci=32, co=32, kernel=3, padding=1, dtype=dtype)
+    assert instruction in _assembly(padded, "znver4")[1]
 
 
 def test_softmax_is_one_pass_over_rows_with_no_library_call():

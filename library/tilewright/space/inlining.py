@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from tilewright.errors import ScheduleError
+from tilewright.ir import dtypes
 from tilewright.ir.program import Block, PrimFunc
 from tilewright.schedule import BlockRV, Schedule
 from tilewright.space import stages
@@ -51,6 +52,8 @@ def _odds(func: PrimFunc, block: Block) -> float:
     if reuse <= 1 or not definition.loads or (invariant and not borders and cost < 30):
         return 1
     heavy = any(stages.is_contraction(reader.definition) for reader in readers)
+    if borders and heavy and dtypes.itemsize(block.buffer.dtype) < 4:
+        return 0.2  # a dot-product instruction needs plain loads
     if borders:
         return 0 if cost > 6 else 0.3 if len(uses) > 9 else 0.6 if reuse > 100 else 0.85
     if not cost:
