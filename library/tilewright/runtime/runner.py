@@ -50,6 +50,8 @@ class Runner:
     ) -> None:
         self.timeout_s, self._emulate = timeout_s, emulate
         self._worker = Worker(_bench, str(Target.parse(target)), seed, emulate, env=_KEEP_MEMORY)
+        # On a GPU, the driver's compiling and the copies count against the deadline too.
+        self._patience_s = 2.0 if Target.parse(target).is_cpu else timeout_s
         self._script: str | None = None
         self._prepared: tuple[int, str] | None = None
         if func is not None:
@@ -84,7 +86,7 @@ class Runner:
         """
         results = []
         for binary in binaries:
-            limit = self.timeout_s if best_s is None else min(self.timeout_s, 2.0) + 20 * best_s
+            limit = self.timeout_s if best_s is None else min(self.timeout_s, self._patience_s) + 20 * best_s
             [result] = self._ask("measure", [binary], best_s, limit if timeout_s is None else timeout_s)
             if result.latency_s is not None:
                 best_s = min(result.latency_s, best_s or result.latency_s)
