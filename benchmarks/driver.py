@@ -1,7 +1,8 @@
 """What the pipeline costs: `python benchmarks/driver.py [scale] [throughput]`.
 
 scale       Trials a second that one driver sustains, Parquet and MLflow included. Generators, builders and
-            runners replay a recorded search; each simulated device sleeps for as long as a trial took.
+            runners replay a recorded search; first with devices that answer at once, which finds the limit,
+            then with a fleet in which each device sleeps for as long as a trial took.
 throughput  Trials a second of `tilewright tune` against `tw.tune`, and the time to the first stored trial.
 """
 
@@ -102,7 +103,8 @@ class ReplayRunner:
         return True
 
     def measure(self, binaries: list[Binary], *_: Any) -> list[Measurement]:
-        time.sleep(self._tape.device_s * len(binaries))
+        if self._tape.device_s:
+            time.sleep(self._tape.device_s * len(binaries))
         return [self._tape.results[int(binary.symbol)] for binary in binaries]
 
     retime = measure
@@ -121,15 +123,15 @@ def steady_rate(store: str | Path) -> float:
 
 
 def scale(seconds: float, fleets: list[int]) -> list[dict[str, float]]:
-    tape, rows = record(), []
-    stand_ins = [functools.partial(part, tape) for part in (ReplayGenerator, ReplayBuilder, ReplayRunner)]
-    for devices in fleets:
+    real, rows = record(), []
+    for devices, tape in [(2, replace(real, device_s=0.0)), *((size, real) for size in fleets)]:
+        stand_ins = [functools.partial(part, tape) for part in (ReplayGenerator, ReplayBuilder, ReplayRunner)]
         with tempfile.TemporaryDirectory() as store:
             kit = Kit({}, ".", 0, *stand_ins, functools.partial(simulated, devices))
             cpu_s = time.process_time()
             done = execute(load_job([SPEC], seconds=seconds, store=store), None, quiet=True, kit=kit)
             cpu_s, rate = time.process_time() - cpu_s, steady_rate(store)
-        busy = {"device_ms_per_trial": tape.device_s * 1e3, "devices_kept_busy": rate * tape.device_s}
+        busy = {"device_ms_per_trial": tape.device_s * 1e3, "devices_kept_busy": rate * real.device_s}
         cost = {"driver_cpu_us_per_trial": cpu_s / done.trials * 1e6}
         rows.append({"devices": devices, "trials_per_s": rate} | busy | cost)
     return rows
@@ -160,7 +162,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", help="scale, throughput (default: both)")
     parser.add_argument("--seconds", type=float, default=20.0, help="of each job")
-    parser.add_argument("--devices", type=int, nargs="+", default=[8, 32], help="sizes of simulated fleets")
+    parser.add_argument("--devices", type=int, nargs="*", default=[32], help="sizes of simulated fleets")
     args = parser.parse_args()
     parts = {
         "scale": lambda: scale(args.seconds, args.devices),

@@ -180,10 +180,14 @@ FAULTS = {
 
 
 class Saboteur(Builder):
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.faults = dict(FAULTS)
+
     def build(self, script, candidates, seconds=None):
         built = super().build(script, candidates, seconds)
         for place, item in enumerate(built):
-            if body := FAULTS.get(item.candidate.id):
+            if body := self.faults.pop(item.candidate.id, None):
                 text = f"define i32 @{item.binary.symbol}(ptr %args, ptr %s, ptr %l) {{\n{body}\n}}"
                 code = compile_text(text, tw.Target.parse(item.binary.target).cpu)
                 built[place] = replace(item, binary=replace(item.binary, code=code), digest=body)

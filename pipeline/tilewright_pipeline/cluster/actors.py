@@ -13,6 +13,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, cast
 
 from tilewright.runtime.worker import Worker
+from tilewright.search.trial import Candidate
 from tilewright_pipeline.cluster import locks
 from tilewright_pipeline.cluster.devices import Device, Machine, survey
 from tilewright_pipeline.cluster.session import REAL_HOME
@@ -20,7 +21,7 @@ from tilewright_pipeline.cluster.session import REAL_HOME
 if TYPE_CHECKING:
     from tilewright.codegen.binary import Binary
     from tilewright.runtime.measurement import Measurement
-    from tilewright.search.trial import Built, Candidate, Decisions, Trial
+    from tilewright.search.trial import Built, Decisions, Trial
     from tilewright_pipeline.cluster.models import Best
 
 STUCK_S = 60.0
@@ -134,12 +135,19 @@ class BuilderActor(Actor):
                 target, min(len(self._cores), MAX_PROCESSES)
             )
 
-    def build(self, target: str, script: str, candidates: list[Candidate], seconds: float) -> list[Built]:
+    def build(
+        self, target: str, script: str, orders: list[tuple[int, str, str | None]], seconds: float
+    ) -> list[tuple[Any, ...]]:
+        """From each candidate's id, trace and error, its id and the other fields of its `Built`."""
         left = _countdown(seconds)
         self.prepare(target)
+        candidates = [Candidate(number, trace, error=error) for number, trace, error in orders]
         with self._working():
             built = self._builders[target].build(script, candidates, left())
-        return [replace(b, binary=_light(b.binary)) if b.binary else b for b in built]
+        return [
+            (b.candidate.id, b.binary and _light(b.binary), b.status, b.error, b.digest, b.build_s)
+            for b in built
+        ]
 
     def build_model(self, script: str, constants: dict[str, Any], target: str, best: Best) -> list[Binary]:
         """With default schedules, and with the `best`."""
@@ -206,7 +214,7 @@ def _model_bench() -> Worker:
 
 
 def _light(binary: Binary) -> Binary:
-    return replace(binary, source="") if binary.code else binary
+    return replace(binary, source="") if binary.code and binary.source else binary
 
 
 def _countdown(seconds: float) -> Callable[[], float | None]:

@@ -77,6 +77,7 @@ class Pool:
     def __init__(self, device: Device, fleet: Fleet, recorder: Recorder, left: Callable[[], float]) -> None:
         self.target, self.hardware = device.resolved, device.hardware
         self._fleet, self._recorder, self._left = fleet, recorder, left
+        self.overlaps = False
         self.seats: list[Seat] = []
         self.searches: dict[Search, None] = {}
         self.orphans: deque[Batch] = deque()
@@ -130,12 +131,13 @@ class Pool:
         try:
             await self._make(batch, seat)
             await self._measure(batch, seat)
-            batch.exhausted = await self._consult(batch, "tell", batch.trials, None)
+            outcomes = [Trial("", t.status, t.latency_s, t.spread, t.error, t.id) for t in batch.trials]
+            batch.exhausted = await self._consult(batch, "tell", outcomes, None)
         finally:
             batch.seconds += time.monotonic() - started
 
     async def _make(self, batch: Batch, seat: Seat) -> None:
-        """Propose in a few parts, so that one is built while the next is proposed."""
+        """A batch that is alone is proposed in parts, so that one is built while the next is proposed."""
         search, builds = batch.grant.task, []
         standing = search.standing
         try:
@@ -145,7 +147,7 @@ class Pool:
                 post = await self.open(search)
                 batch.life = search.life
                 while (wanted := batch.grant.trials - batch.asked) and not batch.exhausted and self._left():
-                    count = min(wanted, max(4, batch.asked * 2))
+                    count = wanted if self.overlaps else min(wanted, max(4, batch.asked * 2))
                     request = standing.task.key, count, self._left(), batch.progress
                     asked, batch.exhausted = await post.call("ask", *request)
                     batch.asked += count
@@ -164,11 +166,9 @@ class Pool:
     async def _build(self, batch: Batch, candidates: list[Candidate], seat: Seat) -> None:
         standing = batch.grant.task.standing
         left = self._left() if standing.trials else math.inf
-        built = await self.builder(seat).call(
-            "build", self.target, standing.workload.script, candidates, left
-        )
-        light = [replace(b, binary=None) for b in built]
-        kept = await self._consult(batch, "screen", light, {b.candidate.id for b in built})
+        built = await self._built(standing, candidates, seat, left)
+        digests = [Built(Candidate(b.candidate.id, ""), None, b.status, None, b.digest) for b in built]
+        kept = await self._consult(batch, "screen", digests, {b.candidate.id for b in built})
         done = set(map(id, candidates))
         batch.unbuilt = [candidate for candidate in batch.unbuilt if id(candidate) not in done]
         for b in built:
@@ -176,6 +176,17 @@ class Pool:
                 batch.untimed.append(b)
             elif b.candidate.id in kept:
                 self._record(batch, b.candidate, b.trial(), None)
+
+    async def _built(
+        self, standing: Standing, candidates: list[Candidate], seat: Seat, seconds: float
+    ) -> list[Built]:
+        """Only what the builder needs goes there, and only what it adds comes back."""
+        orders = [(candidate.id, candidate.trace, candidate.error) for candidate in candidates]
+        results = await self.builder(seat).call(
+            "build", self.target, standing.workload.script, orders, seconds
+        )
+        by_id = {candidate.id: candidate for candidate in candidates}
+        return [Built(by_id[number], *outcome) for number, *outcome in results]
 
     async def _measure(self, batch: Batch, seat: Seat) -> None:
         standing = batch.grant.task.standing
@@ -202,7 +213,7 @@ class Pool:
         """Time the leaders and the default again, in turns, and rank them on that."""
         script, entries = standing.workload.script, standing.finalists
         candidates = [replace(entry.candidate, id=place) for place, entry in enumerate(entries)]
-        built = await self.builder(seat).call("build", self.target, script, candidates, math.inf)
+        built = await self._built(standing, candidates, seat, math.inf)
         if not (built := [b for b in built if b.binary]):
             return
         results = await seat.runner.call("retime", script, [b.binary for b in built], FINAL_S)

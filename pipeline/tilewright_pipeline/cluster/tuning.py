@@ -185,6 +185,7 @@ class Tuning:
         """A device has one batch under way, and more where other cores can make them while it times."""
         builders = sum(bool(node.machine.spare) for node in self._fleet.nodes.values())
         devices = sum(len(other.seats) for other in self._pools.values())
+        pool.overlaps = builders > 0
         for seat in pool.seats:
             lanes = self._lanes.setdefault(seat, [])
             if len(lanes) < min(MAX_LANES, 1 + math.ceil(builders / devices)):
