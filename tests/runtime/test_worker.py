@@ -9,7 +9,7 @@ import time
 import psutil
 import pytest
 
-from tilewright.runtime.worker import Worker, WorkerCrash, WorkerTimeout, wait
+from tilewright.worker import Worker, WorkerCrash, WorkerTimeout, wait
 
 SERVED = """
 import ctypes, os, sys, time
@@ -120,7 +120,7 @@ def test_a_dropped_worker_ends_its_child(served):
 def test_a_hung_child_dies_with_a_killed_parent_whose_fork_lives_on(served, tmp_path):
     script = """
         import os, sys, time, served
-        from tilewright.runtime.worker import Worker
+        from tilewright.worker import Worker
         worker = Worker(served.Served)
         worker.submit("hang", "hanging")
         if not os.fork():

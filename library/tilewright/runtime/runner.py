@@ -11,8 +11,8 @@ from tilewright.codegen.binary import Binary
 from tilewright.ir.module import IRModule
 from tilewright.ir.program import PrimFunc
 from tilewright.runtime.measurement import Measurement
-from tilewright.runtime.worker import Worker, WorkerCrash, WorkerTimeout
 from tilewright.target import Target
+from tilewright.worker import Worker, WorkerCrash, WorkerTimeout
 
 __all__ = ["Measurement", "Runner"]
 

@@ -13,7 +13,6 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from tilewright.codegen.binary import Binary
-from tilewright.runtime.worker import Worker, WorkerCrash, wait
 from tilewright.search.trial import (
     BUILD_CRASH,
     BUILD_ERROR,
@@ -25,6 +24,7 @@ from tilewright.search.trial import (
 )
 from tilewright.target import Target
 from tilewright.target.cpu import host_cpu
+from tilewright.worker import Worker, WorkerCrash, wait
 
 MAX_PROCESSES = 16  # one generator cannot keep more busy
 _MAX_GROWTH_BYTES = 96 << 20

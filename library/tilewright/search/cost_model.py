@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from tilewright.runtime.worker import Worker, WorkerError
 from tilewright.search.trees import MAX_SAMPLES, Trees
 from tilewright.search.trial import Decisions, decisions_key
 from tilewright.space import Part
+from tilewright.worker import Worker, WorkerError
 
 if TYPE_CHECKING:
     from tilewright.schedule import Schedule

@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, cast
 
-from tilewright.runtime.worker import Worker
 from tilewright.search.trial import Candidate
+from tilewright.worker import Worker
 from tilewright_pipeline.cluster import locks
 from tilewright_pipeline.cluster.devices import Device, Machine, survey
 from tilewright_pipeline.cluster.session import REAL_HOME

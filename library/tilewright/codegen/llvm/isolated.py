@@ -9,8 +9,8 @@ from typing import Any
 
 from tilewright.codegen.llvm import machine
 from tilewright.errors import BuildError
-from tilewright.runtime.worker import Worker, WorkerError
 from tilewright.target.cpu import Cpu
+from tilewright.worker import Worker, WorkerError
 
 TIMEOUT_S = 600.0
 

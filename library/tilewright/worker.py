@@ -32,7 +32,7 @@ from typing import Any, Self
 from tilewright.errors import TilewrightError
 
 _START_TIMEOUT_S = 300.0
-_BOOT = "import sys; sys.path[:] = sys.argv[3:]; from tilewright.runtime.worker import serve; serve()"
+_BOOT = "import sys; sys.path[:] = sys.argv[3:]; from tilewright.worker import serve; serve()"
 # A BLAS or OpenMP pool would spin on the cores that a kernel is being timed on.
 _ONE_THREAD = dict.fromkeys(("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 _children: weakref.WeakSet[_Child] = weakref.WeakSet()
