@@ -93,6 +93,7 @@ def execute(
 ) -> JobResult:
     """Run a checked job, or go on with the stored job `resume`. Without `track`, MLflow is left out."""
     modules = load_plugins(job)
+    session.check_address(address)
     private = session.is_private(address)
     if private:
         for target, why in survey(job.targets).refusals.items():

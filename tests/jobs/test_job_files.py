@@ -157,6 +157,8 @@ def test_a_mistake_in_a_job_file_is_one_message(tmp_path, capsys, text, said):
         (["tune", MATMUL, "--store", "kernel.py/runs"], "kernel.py"),
         (["tune", MATMUL, "--resume", "abc"], "keeps its workloads"),
         (["tune", "--resume", "abc"], "abc"),
+        (["tune", MATMUL, "--address", "127.0.0.1:1"], "cannot reach a Ray cluster"),
+        (["targets", "--address", "http://127.0.0.1:1"], "is for `submit`"),
         (["submit", MATMUL, "--address", "http://127.0.0.1:1"], "vanish"),
         (["submit", MATMUL, "--address", "http://127.0.0.1:1", "--store", "~/runs"], "vanish"),
         (["submit", MATMUL, "--address", "x", "--store", "/tmp/ray/session_latest/runs"], "vanish"),

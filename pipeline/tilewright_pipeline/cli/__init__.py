@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -56,6 +57,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(unknown("command", words[0], COMMANDS))
     for name in words[:1] if words and words[0] in COMMANDS else COMMANDS:
         importlib.import_module(f"{__name__}.{name}").register(subparsers)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the locale cannot show must not end a job
+        sys.stdout.reconfigure(errors="backslashreplace")
     args = parser.parse_args(words or ["--help"])
     try:
         status = int(args.run(args) or 0)

@@ -34,8 +34,9 @@ def _of_cluster(address: str, kinds: list[str]) -> dict[str, Machine]:
     import asyncio
     import sys
 
-    from tilewright_pipeline.cluster.session import session
+    from tilewright_pipeline.cluster.session import check_address, session
 
+    check_address(address)
     with session(address, [], private=False):
         from tilewright_pipeline.cluster.actors import Kit
         from tilewright_pipeline.cluster.fleet import Fleet

@@ -8,6 +8,7 @@ import os
 import re
 import secrets
 import site
+import socket
 import subprocess
 import sys
 import tempfile
@@ -193,11 +194,6 @@ def embedded(*, logs: bool = False) -> Iterator[None]:
 @contextlib.contextmanager
 def connected(address: str, modules: list[str]) -> Iterator[None]:
     """A connection to the cluster at `address`, whose workers can import the files and folders `modules`."""
-    if "://" in address:
-        raise ClusterError(
-            f"{address} is a URL: `tilewright submit` takes the dashboard's URL, and other commands take "
-            "'auto' or the head's HOST:PORT, on a machine of the cluster"
-        )
     with variables({"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}):
         import ray
 
@@ -209,6 +205,19 @@ def connected(address: str, modules: list[str]) -> Iterator[None]:
         yield
     finally:
         ray.shutdown()
+
+
+def check_address(address: str | None) -> None:
+    """Refuse at once what Ray would retry for minutes."""
+    if address is None or address == "auto" or _has_session():
+        return
+    host, _, port = address.rpartition(":")
+    if "://" in address or not (host and port.isdecimal()):
+        raise ClusterError(
+            f"--address is 'auto' or the head's HOST:PORT, not {address}; the dashboard's URL is for `submit`"
+        )
+    with _failing(f"cannot reach a Ray cluster at {address}"):
+        socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
 
 
 def _has_session() -> bool:
