@@ -24,7 +24,7 @@ def workloads():
     ]
 
 
-def _step(sch, rng):
+def step(sch, rng):
     name = rng.choice(list(sch.func.blocks))
     loops = sch.get_loops(name) or [sch.add_unit_loop(name)]
     loop, scope = rng.choice(loops), rng.choice(["shared", "shared", "local"])
@@ -65,7 +65,7 @@ def schedule(func, target, seed):
     verify.initialize(Context(func, tw.Target.parse(target)))
     for _ in range(rng.randint(10, 70)):
         with contextlib.suppress(tw.ScheduleError), sch.transaction():
-            _step(sch, rng)
+            step(sch, rng)
             if not verify.apply(sch):
                 raise tw.ScheduleError("refused")
     return sch

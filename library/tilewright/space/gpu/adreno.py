@@ -49,7 +49,7 @@ class TileTexels(GpuRule):
         sch.reorder(*loops.values(), *terms, *inner)
         outer = sch.fuse(*loops.values())
         blocks, thread = sch.split(outer, [None, stage.threads(sch.get(outer).extent)])
-        last = write_back(stage, thread)
+        last = write_back(stage, thread, texels=True)
         sch.bind(blocks, "blockIdx.x")
         sch.bind(thread, "threadIdx.x")
         for loop in inner[:-1]:

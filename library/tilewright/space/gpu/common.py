@@ -11,8 +11,9 @@ from tilewright.errors import ScheduleError
 from tilewright.ir.dtypes import itemsize
 from tilewright.ir.expr import Buffer, Load
 from tilewright.ir.index import Var, flatten
-from tilewright.ir.program import Block
+from tilewright.ir.program import Block, PrimFunc
 from tilewright.lower.gpu.statements import VECTOR_BYTES
+from tilewright.lower.gpu.textures import SCOPES
 from tilewright.schedule import BlockRV, LoopRV, Schedule
 from tilewright.space import stages
 from tilewright.space.parts import ScheduleRule
@@ -76,6 +77,11 @@ class GpuRule(ScheduleRule):
         return [sch]
 
 
+def is_texture(func: PrimFunc, block: Block) -> bool:
+    """Whether a block writes an image, and so must store whole texels."""
+    return func.storage_of(block.buffer).scope in SCOPES
+
+
 def powers(most: int) -> list[int]:
     return [1 << n for n in range(max(1, most).bit_length())]
 
@@ -121,10 +127,10 @@ def _follows(sch: Schedule, block: Block) -> bool:
     return any(stages.epilogue(sch.func, writer) is block for writer in producers)
 
 
-def write_back(stage: Stage, loop: LoopRV, scope: str = "local") -> str:
+def write_back(stage: Stage, loop: LoopRV, scope: str = "local", texels: bool = False) -> str:
     """Keep the results in registers under `loop`. Returns what stores them: its epilogue, or a copy."""
     sch, reader = stage.sch, stages.epilogue(stage.sch.func, stage.block)
-    if reader and stages.untouched(sch.func, reader.name):
+    if reader and stages.untouched(sch.func, reader.name) and (texels or not is_texture(sch.func, reader)):
         with suppress(ScheduleError), sch.transaction():
             sch.reverse_compute_at(reader.name, loop)
             sch.set_scope(stage.name, 0, scope)

@@ -6,9 +6,17 @@ import math
 
 from tilewright.ir.expr import Load
 from tilewright.ir.index import Var
-from tilewright.lower.gpu.textures import SCOPES, TEXEL
+from tilewright.lower.gpu.textures import TEXEL
 from tilewright.space import stages
-from tilewright.space.gpu.common import GpuRule, Stage, bind_grid, powers, runs_along, vector_lanes
+from tilewright.space.gpu.common import (
+    GpuRule,
+    Stage,
+    bind_grid,
+    is_texture,
+    powers,
+    runs_along,
+    vector_lanes,
+)
 from tilewright.space.inlining import MAX_INLINED_OPERATIONS
 
 MAX_RECOMPUTED = 100  # operations that cost about as much as a round trip through global memory
@@ -39,7 +47,7 @@ class SpreadMaps(GpuRule):
         moving = [e.var for e in block.at if e.var]
         if block.definition.reducer or not moving or len(moving) != len(block.spatial_loops):
             return
-        last, texels = moving[-1], sch.func.storage_of(block.buffer).scope in SCOPES
+        last, texels = moving[-1], is_texture(sch.func, block)
         turned = None if texels else _transposed(stage, moving)
         if turned and stage.either("tiled", 0.8 if stage.gpu.type == "gpu" else 0.3):
             return _through_tile(stage, *turned, last)

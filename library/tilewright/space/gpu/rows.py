@@ -8,7 +8,16 @@ from tilewright.ir.dtypes import itemsize
 from tilewright.ir.index import Var
 from tilewright.ir.program import Block, Call, PrimFunc
 from tilewright.space import stages
-from tilewright.space.gpu.common import GpuRule, Stage, bind_grid, fused, powers, runs_along, vector_lanes
+from tilewright.space.gpu.common import (
+    GpuRule,
+    Stage,
+    bind_grid,
+    fused,
+    is_texture,
+    powers,
+    runs_along,
+    vector_lanes,
+)
 
 LONG_ROW = 1 << 14  # steps that one block should not take alone while other units idle
 _APART = "tilewright.partial_results"
@@ -42,7 +51,7 @@ def _chain(stage: Stage) -> Rows:
     passed = {arg for node in func.body if isinstance(node, Call) for arg in node.args}
     free = [b for b in free if b.buffer not in passed]
     first = next((b for b in free if b.definition.reducer and b.buffer in anchor.reads), None)
-    if first is None:
+    if first is None or is_texture(func, anchor):
         return {}
     used = {e.var for load in anchor.definition.loads if load.buffer is first.buffer for e in load.at}
     chain = {anchor.name: tuple(axis for axis in anchor.definition.spatial if axis in used)}
