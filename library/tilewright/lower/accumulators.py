@@ -33,7 +33,7 @@ class Accumulator:
     at: Index
 
     def around(self, loop: Statement, target: Buffer, address: Index, start: Expr | None) -> list[Statement]:
-        """`loop` with the registers loaded before it and stored after it. No `start`: carry on from memory."""
+        """`loop` with the registers loaded before it and stored after. No `start`: carry on from memory."""
         block, reducer = self.block, self.block.definition.reducer
         assert reducer is not None
         inside = {loop.var: ZERO for loop in self.path[self.depth :] if loop not in self.tile}
