@@ -125,9 +125,13 @@ def steady_rate(store: str | Path) -> float:
 def scale(seconds: float, fleets: list[int]) -> list[dict[str, float]]:
     real, rows = record(), []
     for devices, tape in [(2, replace(real, device_s=0.0)), *((size, real) for size in fleets)]:
-        stand_ins = [functools.partial(part, tape) for part in (ReplayGenerator, ReplayBuilder, ReplayRunner)]
+        kit = Kit(
+            generator=functools.partial(ReplayGenerator, tape),
+            builder=functools.partial(ReplayBuilder, tape),
+            runner=functools.partial(ReplayRunner, tape),
+            survey=functools.partial(simulated, devices),
+        )
         with tempfile.TemporaryDirectory() as store:
-            kit = Kit({}, ".", 0, *stand_ins, functools.partial(simulated, devices))
             cpu_s = time.process_time()
             done = execute(load_job([SPEC], seconds=seconds, store=store), None, quiet=True, kit=kit)
             cpu_s, rate = time.process_time() - cpu_s, steady_rate(store)

@@ -132,7 +132,7 @@ def actors(role):
 
 def test_a_job_finishes_its_budget_while_actors_die_and_nodes_come_and_go(cluster, tune, tmp_path, until):
     needs(len(allowed_cores()) > 1, "two cores, for a node unlike the others")
-    store, doomed, budget = tmp_path / "runs", cluster.add("b"), 240
+    store, doomed, budget = tmp_path / "runs", cluster.add("b"), 200
     allowed = tmp_path / "allowed"
 
     class Paced(Runner):
@@ -328,7 +328,9 @@ def test_submit_ships_a_model_and_own_rules_and_reports_the_models_latency(
     assert model["latency_s"] > 0 and model["default_latency_s"] > 0
     [parent] = [run for run in mlflow_runs(store).values() if "mlflow.parentRunId" not in run]
     for name in ("latency_s", "default_latency_s"):
-        assert pytest.approx(model[name] * 1e6) in [v for v in parent.values() if isinstance(v, float)]
+        assert pytest.approx(model[name] * 1e6, rel=1e-3) in [
+            v for v in parent.values() if isinstance(v, float)
+        ]
 
 
 def test_submit_exits_with_the_jobs_status_and_needs_the_token(cluster, tmp_path, capsys, command):

@@ -128,6 +128,4 @@ def _latency(trial: Trial) -> float:
 
 
 def _trial(row: Row) -> Trial:
-    return Trial(
-        **{name: row[name] for name in _TOLD} | {"trace": row["trace"] or "", "origin": row["origin"]}
-    )
+    return Trial(row["trace"] or "", *(row[name] for name in _TOLD[1:]), origin=row["origin"])

@@ -42,7 +42,8 @@ def pack(job: JobSpec, folder: Path, say: Callable[[str], None]) -> None:
             shutil.copytree(module, folder / module.name, ignore=shutil.ignore_patterns("__pycache__"))
         else:
             shutil.copy(module, folder)
-    data, room = dict(job.to_data(), folder="."), MAX_UPLOAD_BYTES
+    data, room = job.to_data(), MAX_UPLOAD_BYTES
+    data["folder"] = "."
     moved: dict[str, str] = {}
     for model in data["models"]:
         if model["path"] and model["path"] not in moved:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -85,7 +85,7 @@ class JobSpec:
             models = [Model(**model) for model in data["models"]]
             for model in models:
                 model.shapes = {name: tuple(shape) for name, shape in model.shapes.items()}
-            return JobSpec(**dict(data, workloads=workloads, models=models))
+            return replace(JobSpec(**data), workloads=workloads, models=models)
         except (KeyError, TypeError) as error:
             raise JobError(f"this is not the record of a job that can be run again: {error!r}") from error
 
