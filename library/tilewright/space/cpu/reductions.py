@@ -84,7 +84,8 @@ class Tiling:
     def _merge(self) -> None:
         nest = self.nest
         runs = [] if self.heavy else nest.contiguous_runs(reduces=True)
-        if (spatial := nest.contiguous_runs(reduces=False)) and self.decide("merge", {0: 1, 1: 3}):
+        spatial = nest.contiguous_runs(reduces=False)
+        if spatial and self.decide("merge", {0: 1, 1: 3}) == 1:
             runs += spatial
         self.before_merging = nest.block.at
         nest.merge(runs)
