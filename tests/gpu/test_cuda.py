@@ -150,6 +150,6 @@ def test_without_a_gpu_a_kernel_builds_and_its_call_says_what_is_missing(compile
 
 
 def test_the_script_for_a_gpu_box_compiles_its_checks(compiler):
-    command = [sys.executable, ROOT / "benchmarks/cuda.py", "--compile-only", "sm_90", "--samples", "0"]
+    command = [sys.executable, ROOT / "benchmarks/nvidia.py", "--compile-only", "sm_90", "--samples", "0"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0 and "FAILED" not in done.stdout and done.stdout.count("compiled") > 10

@@ -1,8 +1,8 @@
 """Checks every CUDA feature against the reference, then times tuned kernels against the vendor's.
 
-    pip install 'tilewright[cuda]' torch        # torch is needed only for the timings
-    python benchmarks/cuda.py [--seconds 30] [--checks-only]
-    python benchmarks/cuda.py --compile-only sm_90      # no GPU: the checks' kernels are compiled, not run
+    pip install '.[cuda]' torch        # torch is needed only for the timings
+    python benchmarks/nvidia.py [--seconds 30] [--checks-only]
+    python benchmarks/nvidia.py --compile-only sm_90      # no GPU: the checks' kernels are compiled, not run
 
 It imports neither Ray nor MLflow. Both sides are timed alike: events around a batch of calls, with a warm L2.
 """
@@ -14,7 +14,6 @@ import functools
 import statistics
 import sys
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import tilewright as tw
@@ -148,6 +147,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    # This file would hide NVIDIA's package of the same name.
-    sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != Path(__file__).resolve().parent]
     sys.exit(main())
