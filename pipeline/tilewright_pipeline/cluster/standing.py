@@ -128,4 +128,5 @@ def _latency(trial: Trial) -> float:
 
 
 def _trial(row: Row) -> Trial:
-    return Trial(row["trace"] or "", *(row[name] for name in _TOLD[1:]), origin=row["origin"])
+    outcome = row["status"], row["latency_s"], row["spread"], row["error"]
+    return Trial(row["trace"] or "", *outcome, origin=row["origin"])
