@@ -210,6 +210,9 @@ def main() -> None:
         for name, make in groups[args.group].items():
             if name in args.names or not args.names:
                 data["rows"].append(measure(name, make(), args, rivals))
+                data["peak"] = max(
+                    data["peak"], machine.fma_peak(args.target)
+                )  # a shared host has slow spells
                 table.append(ratios(data["rows"][-1], data["peak"]))
                 if len(table) == 1:
                     print(line("workload", table[0]), line("-", "-" * len(table[0])), sep="\n")

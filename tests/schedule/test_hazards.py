@@ -143,3 +143,24 @@ def test_the_far_end_of_a_tensor_of_over_2_to_the_31_elements(step, vector):
     data = np.frombuffer(mmap.mmap(-1, size), "int8")  # only the pages that are touched take memory
     data[start::step] = np.arange(1, 38)
     np.testing.assert_array_equal(tw.build(sch)(data), np.arange(1, 38))
+
+
+def test_a_loop_that_only_a_guard_ties_to_a_reduction_does_not_restart_it():
+    sch = tw.Schedule(rows(2, 3))
+    outer, inner = sch.split(sch.get_loops("S")[1], [None, 3])
+    sch.fuse(sch.split(outer, [2, 8])[1], inner)
+    np.testing.assert_array_equal(run(sch, np.ones((2, 3), "float32")), [3, 3])
+
+
+def test_a_tile_is_not_judged_by_the_first_step_of_a_loop_that_recomputes_it():
+    x, k = tw.placeholder((2,), name="x"), tw.reduce_axis(2)
+    a = tw.compute((2,), lambda i: x[i] + 1, "a")
+    b = tw.compute((4,), lambda i: a[0] + a[1], "b")
+    c = tw.compute(
+        (9,), lambda i: tw.sum(tw.where((i + k >= 3) & (i + k < 7), b[i + k - 3], 0.0), axis=k), "c"
+    )
+    sch = tw.Schedule(func := tw.prim_func([x, c]))
+    sch.compute_at("b", outer := sch.get_loops("c")[0])
+    sch.compute_at("a", sch.get_loops("b")[1])
+    refused(sch, "exact box", "reverse_compute_at", "b", outer)
+    assert_right(sch, func)

@@ -97,7 +97,13 @@ class Block:
 
     @cached_property
     def reduce_loops(self) -> frozenset[Var]:
-        return frozenset().union(*(self.bound[axis].vars for axis in self.definition.reduce))
+        """The loops that pick a term, and those that only a guard ties to them."""
+        found = frozenset[Var]().union(*(self.bound[axis].vars for axis in self.definition.reduce))
+        while tied := {v for g in self.guards if g.vars & found for v in g.vars - found}:
+            if not (tied := tied - self.spatial_loops - self.repeats):
+                break
+            found |= tied
+        return found
 
 
 @dataclass(frozen=True, eq=False)

@@ -32,7 +32,8 @@ from tilewright.schedule.state import State, integer, primitive
 
 def fill(name: str, block: Block, loops: Path, value: Expr) -> Loop | Block:
     """A nest that sets to `value` each element that `block` writes while `loops` run."""
-    kept = {l.var: Var(f"{l.var.name}_init", l.extent) for l in loops if l.var in block.spatial_loops}
+    needed = block.spatial_loops.union(*(guard.vars & block.repeats for guard in block.guards))
+    kept = {l.var: Var(f"{l.var.name}_init", l.extent) for l in loops if l.var in needed}
     values = {l.var: kept[l.var].index if l.var in kept else ZERO for l in loops}
     spatial = block.definition.spatial
     # A guard on reduce loops alone says which terms count, not which elements exist.

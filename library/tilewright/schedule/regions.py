@@ -147,6 +147,8 @@ def tile(block: Block, inner: Vars) -> Tile | None:
     if not all(e.vars <= inner for e in offsets):
         return None
     unused = dict.fromkeys(inner - block.spatial_loops, ZERO)
+    if any(guard.vars & block.repeats & unused.keys() for guard in block.guards):
+        return None  # it is recomputed in some steps of that loop, and the first need not be one
     guards = [g for g in (guard.substitute(unused) for guard in block.guards) if g.lo < 0]
     local = [g for g in guards if g.vars and g.vars <= inner]
     extents = [e.hi + 1 for e in offsets]
