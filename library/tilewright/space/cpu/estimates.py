@@ -30,6 +30,7 @@ class Reduction(NamedTuple):
     axes: tuple[Axis, ...]
     sizes: tuple[int, ...]
     packable: tuple[bool, ...]
+    constant: tuple[bool, ...]
     operations: int
     lanes: int
     cpu: Cpu
@@ -235,4 +236,10 @@ def blockings(r: Reduction, tile: Tile, compute: float) -> Table:
         costs[width, chunks, steps] = (compute + traffic) * busiest * (
             1 + 0.02 * (threads - 1) / tasks
         ) + 20 * tasks
+    if panel is not None and r.constant[panel]:
+        # Warm timings cannot see the cost of fetching cold weights once for each chunk, so offer no more
+        # chunks than balance needs.
+        enough = 1.05 * min(costs.values())
+        fewest = min(row[1] for row, cost in costs.items() if cost <= enough)
+        costs = {row: cost for row, cost in costs.items() if row[1] <= fewest}
     return Table(costs)

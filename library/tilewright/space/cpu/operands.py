@@ -20,7 +20,7 @@ def feed(t: Tiling, n: int, load: Load) -> BlockRV | None:
     """Decide how load `n` is supplied. Returns the block that now does so, if one was made or placed."""
     sch, func = t.sch, t.sch.func
     source = next(iter(func.writers(load.buffer)), None)
-    constant = load.buffer.constant or (source is not None and stages.is_constant(func, source))
+    constant = t.shape.constant[n]
     stage = None
     if source and not source.definition.reducer and load.buffer not in func.params:
         mine = len(func.readers(load.buffer)) == 1 and stages.untouched(func, source.name)
@@ -64,7 +64,8 @@ def _packing(t: Tiling, n: int, load: Load, constant: bool) -> tuple[int, float]
     )
     if axis == tile.row:
         return axis, 0.5 * (step >= 256 and reuse > 3 and t.heavy and not t.dot)
-    if t.dot:
+    # Constants are timed warm but mostly met cold, in a model, where only consecutive bytes arrive in time.
+    if t.dot or (constant and t.heavy):
         return axis, math.inf
     if vector.strides[n] != 1:
         return axis, 50 if t.heavy or constant or reuse > 2 else 0.6

@@ -53,11 +53,16 @@ class Tiling:
         sizes = [
             dtypes.itemsize(buffer.dtype) for buffer in (*(load.buffer for load in loads), definition.buffer)
         ]
+        constant = [
+            load.buffer.constant or any(stages.is_constant(func, w) for w in func.writers(load.buffer))
+            for load in loads
+        ]
         cost = max(1, stages.operations(definition.value) - stages.has_borders(definition))
         self.shape = Reduction(
             nest.axes,
             tuple(sizes),
             tuple(packable),
+            tuple(constant),
             1 if self.dot else cost,
             nest.lanes,
             nest.cpu,
