@@ -36,10 +36,18 @@ def main(source: str, picture: str) -> None:
         (label, ours), peer, seconds = next(iter(row["tuning"].items())), row["peer"], row["seconds"]
         gain = seconds["MetaSchedule"] / seconds[label]
         panel.step(
-            *curve(ours["progress"], ours["trials"], ours["wall_s"], gain), where="post", label="Tilewright"
+            *curve(ours["progress"], ours["trials"], ours["wall_s"], gain),
+            where="post",
+            marker="o",
+            markevery=[-1],
+            label="Tilewright",
         )
         panel.step(
-            *curve(peer["progress"], peer["trials"], peer["tuning_s"], 1), where="post", label="MetaSchedule"
+            *curve(peer["progress"], peer["trials"], peer["tuning_s"], 1),
+            where="post",
+            marker="o",
+            markevery=[-1],
+            label="MetaSchedule",
         )
         panel.set(title=row["name"], xscale="log", ylim=(0, gain * 1.15 + 0.1))
         panel.spines[["top", "right"]].set_visible(False)
