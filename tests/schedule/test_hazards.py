@@ -164,3 +164,13 @@ def test_a_tile_is_not_judged_by_the_first_step_of_a_loop_that_recomputes_it():
     sch.compute_at("a", sch.get_loops("b")[1])
     refused(sch, "exact box", "reverse_compute_at", "b", outer)
     assert_right(sch, func)
+
+
+def test_a_guarded_loop_around_a_reader_is_not_factored():
+    x, k = tw.placeholder((4, 6), name="x"), tw.reduce_axis(6)
+    total = tw.compute((4,), lambda i: tw.sum(x[i, k], axis=k), "total")
+    sch = tw.Schedule(func := tw.prim_func([x, tw.compute((4,), lambda i: total[i] * 2, "twice")]))
+    unit = sch.split(sch.get_loops("total")[0], [None, 1])[1]
+    sch.reverse_compute_at("twice", unit)
+    refused(sch, "before all its partial results", "rfactor", sch.split(unit, [None, 3])[1], 0)
+    assert_right(sch, func)

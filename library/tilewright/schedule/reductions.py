@@ -147,6 +147,15 @@ def rfactor(sch: State, loop: LoopRV, factor_axis: int) -> BlockRV:
     terms = block.reduce_loops | {chosen.var}
     for guard in block.guards * len(block.guards):
         terms |= guard.vars if guard.vars & terms else set()
+    for reader in sch.func.readers(old.buffer):
+        for shared in common(path, sch.func.paths[reader.name]):
+            if shared.var in terms and shared.extent > 1:
+                raise sch.refusal(
+                    f"{reader.name} reads {old.buffer.name} under {shared.var}, before all its partial "
+                    f"results would exist; choose a reduce loop inside that one",
+                    shared,
+                    reader,
+                )
     if terms & (block.spatial_loops | block.repeats):
         raise sch.refusal(f"{block.name} has a loop fused from spatial and reduce loops", block)
     axes = {l.var: Var(f"v_{l.var.name}", l.extent) for l in path if l.var in terms | sch.unit_reduce_loops}
