@@ -174,3 +174,11 @@ def test_a_guarded_loop_around_a_reader_is_not_factored():
     sch.reverse_compute_at("twice", unit)
     refused(sch, "before all its partial results", "rfactor", sch.split(unit, [None, 3])[1], 0)
     assert_right(sch, func)
+
+
+def test_lanes_that_share_an_element_store_only_the_one_that_is_on():
+    x = tw.placeholder((5,), "float64", name="x")
+    sch = tw.Schedule(func := tw.prim_func([x, tw.compute((5,), lambda i: x[i] + 1, "y")]))
+    outer, unit = sch.split(sch.get_loops("y")[0], [None, 1])
+    sch.vectorize(sch.fuse(outer, *sch.split(unit, [None, 17])))
+    assert_right(sch, func)

@@ -162,8 +162,7 @@ class Statements:
                 new = b.select(memory.as_value(b, mask, lanes), new, old)
             b.slots[buffer, at.offset] = new
             return
-        if at.stride == 0 and lanes > 1:
-            assert reducer is not None
+        if at.stride == 0 and lanes > 1 and reducer:
             terms = b.splat(v.value(store.value), lanes)
             if not mask.is_full(lanes):
                 terms = b.select(memory.as_value(b, mask, lanes), terms, identity(reducer, dtype).value)
@@ -182,7 +181,11 @@ class Statements:
         v.tests = tests
         new = arithmetic.to_memory(b, b.splat(self.combined(store, old), lanes), dtype)
         memory.store(
-            b, buffer, v.pointer(buffer, at) if at.stride in (0, 1) else v.spread(buffer, at), new, mask
+            b,
+            buffer,
+            v.pointer(buffer, at) if at.stride == 1 or lanes == 1 else v.spread(buffer, at),
+            new,
+            mask,
         )
 
     def combined(self, store: Store, old: Value | None) -> Value:
