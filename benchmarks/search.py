@@ -35,10 +35,14 @@ Row = dict[str, Any]
 
 # Each workload, and a shape near it.
 WORKLOADS = {
-    "matmul:m=128,n=128,k=128": "matmul:m=96,n=160,k=128",
     "matmul:m=509,n=521,k=503": "matmul:m=448,n=576,k=512",
-    "conv2d:h=16,w=16,ci=256,co=256,kernel=3x3": "conv2d:h=16,w=16,ci=192,co=320,kernel=3x3",
-    "softmax:m=256,n=256": "softmax:m=320,n=192",
+    "conv1d:w=96,ci=192,co=160,kernel=5,padding=2": "conv1d:w=80,ci=160,co=192,kernel=5,padding=2",
+    "conv2d:h=23,ci=40,co=52,kernel=3,padding=1,layout=NCHW": "conv2d:h=27,ci=48,co=44,kernel=3,padding=1,layout=NCHW",
+    "conv2d_transpose:h=9,ci=192,co=96,kernel=4,stride=2,padding=1": (
+        "conv2d_transpose:h=11,ci=160,co=128,kernel=4,stride=2,padding=1"
+    ),
+    "attention:heads=8,seq=96,dim=48": "attention:heads=6,seq=112,dim=64",
+    "softmax:m=9000,n=21": "softmax:m=7000,n=27",
 }
 CALL = """
 import pickle, statistics, sys, timeit, numpy as np

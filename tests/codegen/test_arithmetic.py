@@ -10,7 +10,7 @@ from tilewright.ir.expr import OPS, TRANSCENDENTALS, cast, const, op
 from tilewright.ir.reference.operations import FUNCTIONS
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
-ULPS = {"exp": 2, "log": 2, "erf": 7, "tanh": 6, "sigmoid": 4}
+ULPS = {"exp": 2, "log": 2, "erf": 7, "tanh": 6, "sigmoid": 4, "sin": 3, "cos": 3}
 
 
 def edges(dtype):
@@ -119,10 +119,42 @@ def ulps(name, x, found):
 @each_width
 def test_float32_transcendentals_keep_their_bounds(vector, target):
     spread = np.arange(0, 1 << 32, 50_021, dtype="uint32").view("float32")
-    x = np.concatenate([spread, np.linspace(-10, 10, 100_001, dtype="float32"), edges("float32")])
+    zeros = (np.arange(1 << 17) * np.pi / 2).astype("float32")
+    x = np.concatenate([spread, np.linspace(-10, 10, 100_001, dtype="float32"), zeros, edges("float32")])
     sch = elementwise(lambda x: {name: op(name, x) for name in ULPS}, [x], vector)
     for (name, bound), found in zip(ULPS.items(), run(sch, target, x)):
         assert ulps(name, x, found).max() <= bound, name
+
+
+@each_target
+def test_pow_and_float64_transcendentals_keep_their_bounds(target):
+    rng = np.random.default_rng(0)
+    x, y = np.exp(rng.uniform(-80, 80, 50_000)), rng.uniform(-1, 1, 50_000)
+    near = rng.uniform(0.5, 2, 50_000)
+    arrays = [np.float32([*x, *near]), np.float32([*y, *(100 * y)])]
+    [found] = run(elementwise(lambda x, y: {"pow": op("pow", x, y)}, arrays, True), target, *arrays)
+    np.testing.assert_array_max_ulp(found, np.power(*np.float64(arrays)).astype("float32"), 2)
+    arrays = [np.concatenate([750 * y, y]), np.concatenate([x**9, near])]
+    sch = elementwise(lambda x, y: {"exp": op("exp", x), "log": op("log", y)}, arrays, True)
+    for found, right in zip(run(sch, target, *arrays), (np.exp(arrays[0]), np.log(arrays[1]))):
+        np.testing.assert_array_max_ulp(found, right, 2)
+
+
+@each_target
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("reducer", ["min", "max"])
+def test_a_nan_in_any_term_reaches_the_minimum_or_maximum(reducer, dtype, target):
+    a, b = tw.placeholder((9, 21), dtype, "a"), tw.placeholder((21, 40), dtype, "b")
+    k = tw.reduce_axis(21)
+    c = tw.compute((9, 40), lambda i, j: getattr(tw, reducer)(a[i, k] + b[k, j], axis=k))
+    x, y = (np.random.default_rng(0).normal(size=t.shape).astype(dtype) for t in (a, b))
+    y[np.arange(21), np.arange(21)] = np.nan
+    x[3, 5], y[5, 30] = np.inf, -np.inf
+    for func, arrays in (
+        (tw.prim_func([a, b, c]), (x, y)),
+        (tw.ops.reduce((21, 40), 0, reducer, dtype), (y,)),
+    ):
+        np.testing.assert_array_equal(tw.build(func, target)(*arrays), tw.reference(func, *arrays))
 
 
 @each_target

@@ -38,6 +38,18 @@ def min_plus():
     return tw.prim_func([a, b, compute((31, 43), lambda i, j: tw.min(a[i, k] + b[k, j], axis=k))])
 
 
+def self_distances():
+    x, k = placeholder((45, 37)), reduce_axis(37)
+    return tw.prim_func([x, compute((45, 45), lambda i, j: tw.sum(abs(x[i, k] - x[j, k]), axis=k))])
+
+
+def wide_filter():
+    x, w, a, b = placeholder((40, 75)), placeholder((11, 7)), reduce_axis(11), reduce_axis(7)
+    return tw.prim_func(
+        [x, w, compute((30, 69), lambda i, j: tw.sum(x[i + a, j + b] * w[a, b], axis=[a, b]))]
+    )
+
+
 def two_layers():
     a, b, c = placeholder((50, 33)), placeholder((33, 70)), placeholder((70, 19), constant=True)
     k, l = reduce_axis(33), reduce_axis(70)
@@ -77,6 +89,10 @@ COMPUTATIONS = {
     "clamped_filter": clamped_filter,
     "blur": blur,
     "min_plus": min_plus,
+    "self_distances": self_distances,
+    "wide_filter": wide_filter,
+    "short_rows": lambda: ops.reduce((3, 67, 11), 2, "max"),
+    "integer_rows": lambda: ops.reduce((45, 70), 1, "sum", "int32"),
     "two_layers": two_layers,
     "scalar": scalar,
 }

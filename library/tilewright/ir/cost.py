@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tilewright.ir.expr import Buffer, Cast, Const, Expr, Holds, Load, Op, Select
-from tilewright.ir.index import Div, Index, Lookup, Mod, Var
+from tilewright.ir.index import Div, Index, Mod, Var
 from tilewright.ir.module import IRModule, as_module
 from tilewright.ir.program import Call, Definition, PrimFunc
 
@@ -82,7 +82,7 @@ def _periodic_share(condition: Expr) -> float:
         case Holds(test) if any(isinstance(atom, Mod) for atom in test.atoms()):
             axes = list(test.vars)
             countable = math.prod(axis.extent for axis in axes) <= _COUNTED_POINTS
-            if countable and not any(isinstance(atom, Lookup) for atom in test.atoms()):
+            if countable and not test.lookups():
                 grid = np.indices([axis.extent for axis in axes], sparse=True)
                 return float(np.mean(test.evaluate(dict(zip(axes, grid))) >= 0))
     return 1.0

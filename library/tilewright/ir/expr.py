@@ -12,7 +12,7 @@ from functools import cached_property
 
 from tilewright.errors import ProgramError, unknown
 from tilewright.ir import dtypes
-from tilewright.ir.index import Index, Lookup, Var, linear, rebuild
+from tilewright.ir.index import Index, Var, linear, rebuild
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +57,7 @@ class Expr:
     @property
     def operands(self) -> tuple[Expr, ...]:
         """The values directly beneath, those that serve as indices included."""
-        return tuple(a.value for e in self.indices for a in e.atoms() if isinstance(a, Lookup))
+        return tuple(a.value for e in self.indices for a in e.lookups())
 
     @property
     def indices(self) -> tuple[Index, ...]:
@@ -93,7 +93,7 @@ class Expr:
         results: set[int] = set()
 
         def lookups(e: Index) -> Index:
-            if node is None or not any(isinstance(atom, Lookup) for atom in e.atoms()):
+            if node is None or not e.lookups():
                 return e
             parts = [(rebuild(atom, lookups, lambda v: v.rewrite(node)), c) for atom, c in e.terms]
             return linear(parts, e.const)

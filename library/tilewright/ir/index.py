@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -266,6 +266,11 @@ class Index:
             elif isinstance(atom, Min):
                 yield from atom.a.atoms()
                 yield from atom.b.atoms()
+
+    def lookups(self) -> Sequence[Lookup]:
+        if not self.terms or type(self.terms[-1][0]) is Var:  # variables sort first
+            return ()
+        return [atom for atom in self.atoms() if isinstance(atom, Lookup)]
 
     def evaluate(self, values: Mapping[Var, Any], lookup: Callable[[Lookup], Any] | None = None) -> Any:
         """The value for integers or NumPy arrays of them."""

@@ -28,7 +28,7 @@ def size(variables: Iterable[Var]) -> int:
 
 def without_lookups(index: Index) -> Index:
     """`index` with a new variable for each lookup, which may have any value in its range."""
-    if not any(isinstance(atom, Lookup) for atom in index.atoms()):
+    if not index.lookups():
         return index
     parts = [
         (
@@ -109,7 +109,7 @@ def always(test: Index, facts: Sequence[Index] = ()) -> bool | None:
     facts = [everything[i] for group in groups(everything) if 0 in group for i in group[1:]]
     if any(_floor(test, facts, depth) >= 0 for depth in range(1, 3 if len(facts) <= 8 else 2)):
         return True
-    if any(isinstance(atom, Lookup) for e in (test, *facts) for atom in e.atoms()):
+    if any(e.lookups() for e in (test, *facts)):
         return None
     if not facts and all(isinstance(atom, Var) for atom, _ in test.terms):
         return False

@@ -105,6 +105,11 @@ class Block:
             found |= tied
         return found
 
+    @property
+    def element_guards(self) -> list[Index]:
+        """The guards that say which elements exist, as against which terms count."""
+        return [g for g in self.guards if g.vars & self.spatial_loops or not g.vars & self.reduce_loops]
+
 
 @dataclass(frozen=True, eq=False)
 class Loop:

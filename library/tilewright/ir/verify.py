@@ -169,7 +169,7 @@ class _Verifier:
             bool(later.definition.reducer and not later.initialises and not first.definition.reducer)
             and self.repeats[later] <= set(shared)
             and later.reduce_loops.isdisjoint(shared)
-            and _supplies(first, later.at, _spatial_guards(later), shared)
+            and _supplies(first, later.at, later.element_guards, shared)
             and _supplies(later, first.at, first.guards, shared)
         )
 
@@ -211,7 +211,7 @@ class _Verifier:
         for block, where in reducing:
             _require_terms(block, int(counted[where].min(initial=points.size(block.definition.reduce))))
             if not block.initialises:
-                self.require_written(block, block.buffer, block.at, _spatial_guards(block))
+                self.require_written(block, block.buffer, block.at, block.element_guards)
         return len(elements)
 
     def follows(self, block: Block, keys: Keys, loops: list[Var], reach: Keys) -> bool:
@@ -284,7 +284,7 @@ def _supplies(writer: Block, at: Sequence[Index], guards: Sequence[Index], share
     """Whether, in each iteration of the `shared` loops, `writer` writes the elements `at`."""
     outer, buffer = frozenset(shared), writer.buffer
     common = {guard for guard in guards if guard.vars <= outer}.union(points.edges(writer.at, buffer.shape))
-    own = [guard for guard in _spatial_guards(writer) if guard not in common]
+    own = [guard for guard in writer.element_guards if guard not in common]
     tile = [index.partition(index.vars - outer)[1] for index in writer.at]
     tile = [offset - offset.lo for offset in tile]
     if all(outer.isdisjoint(e.vars) for e in (*tile, *own)):  # every tile is alike, so look at one
@@ -307,12 +307,8 @@ def _image(loops: list[Var], at: Sequence[Index], buffer: Buffer, guards: Sequen
     )
 
 
-def _spatial_guards(block: Block) -> list[Index]:
-    return [g for g in block.guards if g.vars & block.spatial_loops or not g.vars & block.reduce_loops]
-
-
 def _written(block: Block, loops: list[Var]) -> Image:
-    return _image(loops, block.at, block.buffer, _spatial_guards(block))
+    return _image(loops, block.at, block.buffer, block.element_guards)
 
 
 def writes_all(block: Block) -> bool:

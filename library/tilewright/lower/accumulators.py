@@ -37,17 +37,20 @@ class Accumulator:
         block, reducer = self.block, self.block.definition.reducer
         assert reducer is not None
         inside = {loop.var: ZERO for loop in self.path[self.depth :] if loop not in self.tile}
-        guards = [g for g in block.guards if g.vars & block.spatial_loops or not g.vars & block.reduce_loops]
-        guards = [g.substitute(inside) for g in guards]
+        guards = [g.substitute(inside) for g in block.element_guards]
+        steps = linear((l.var.index, 1) for l in self.path[: self.depth] if l.var in block.reduce_loops)
+
+        tile = [loop for loop in self.tile if loop in self.path[self.depth :]]
+        if self.partial:  # consecutive results are finished together
+            tile.sort(key=lambda loop: address.coefficient(loop.var) == 1)
 
         def over_tile(*body: Statement) -> tuple[Statement, ...]:
-            return _nest([loop for loop in self.tile if loop in self.path[self.depth :]], body)
+            return _nest(tile, body)
 
         def set_to(value: Expr) -> tuple[Statement, ...]:
             return over_tile(Store(self.buffer, self.at, value, tuple(guards), idle_lanes=True))
 
         def at_first(then: tuple[Statement, ...], later: tuple[Statement, ...]) -> tuple[Statement, ...]:
-            steps = linear((l.var.index, 1) for l in self.path[: self.depth] if l.var in block.reduce_loops)
             return (Switch(steps, (Case(0, 0, then), Case(1, steps.hi, later))),) if steps.terms else then
 
         if not self.partial:
@@ -64,9 +67,14 @@ class Accumulator:
             rest = Load(self.buffer, (first + (others.index + 1) * lanes.extent,))
             merge = For(others, "unroll", _nest([lanes], [Store(self.buffer, first, rest, (), reducer)]))
             total = Store(target, address, Load(self.buffer, (first,)), tuple(guards), reducer)
-            after = over_tile(*[merge] * bool(chains), *_nest([lanes], [total]))
-            if start:
-                after = at_first(over_tile(Store(target, address, start, tuple(guards))), ()) + after
+            first_value = (Store(target, address, start, tuple(guards)),) if start else ()
+            after = over_tile(merge) * bool(chains)
+            if steps.terms:
+                after += at_first(over_tile(*first_value), ()) * bool(start) + over_tile(
+                    *_nest([lanes], [total])
+                )
+            else:
+                after += over_tile(*first_value, *_nest([lanes], [total]))
         return [Allocate(self.buffer, "register", (*before, loop, *after))]
 
 

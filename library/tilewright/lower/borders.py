@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tilewright.ir.expr import Expr, Holds, holds
-from tilewright.ir.index import Atom, Index, Lookup, Min, Var, const, linear, maximum, minimum, rebuild
+from tilewright.ir.index import Atom, Index, Min, Var, const, linear, maximum, minimum, rebuild
 from tilewright.lower.flat import Allocate, Case, For, Invoke, Statement, Store, Switch, stores, walk
 
 MAX_VERSIONS = 36
@@ -37,11 +37,7 @@ class _Borders:
         if test not in self.splits:
             outer, inner = test.partition(self.static)
             self.splits[test] = None
-            if (
-                outer.terms
-                and inner.vars <= self.static
-                and not any(isinstance(a, Lookup) for a in test.atoms())
-            ):
+            if outer.terms and inner.vars <= self.static and not test.lookups():
                 scale = math.gcd(*(c for _, c in outer.terms)) * (1 if outer.terms[0][1] > 0 else -1)
                 key = Index(tuple((atom, c // scale) for atom, c in outer.terms), 0)
                 self.splits[test] = key, scale, inner + outer.const
@@ -95,10 +91,8 @@ class _Borders:
         cuts = {key.lo, key.hi + 1}
         for _, scale, rest in filter(None, tests.values()):
             changes = [-(edge // scale) if scale > 0 else edge // -scale + 1 for edge in (rest.lo, rest.hi)]
-            cuts.update(
-                range(min(changes), max(changes)) if abs(changes[0] - changes[1]) <= MAX_BORDERS else ()
-            )
-            cuts.update(changes)
+            first, last = max(min(changes), key.lo), min(max(changes), key.hi + 1)
+            cuts.update(range(first, last) if last - first <= MAX_BORDERS else (), changes)
         edges = sorted(cut for cut in cuts if key.lo <= cut <= key.hi + 1)
         cases = []
         for low, stop in itertools.pairwise(edges):

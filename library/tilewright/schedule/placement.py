@@ -178,7 +178,7 @@ def _mirrored(func: PrimFunc, block: Block, producer: Block, depth: int) -> tupl
         return None
     loops = {var: Var(f"ax{n}", var.extent) for n, var in enumerate(inner) if var in producer.spatial_loops}
     values = {var: loops[var].index if var in loops else ZERO for var in inner}
-    terms = [g for g in new.guards if g.vars & producer.reduce_loops and not g.vars & producer.spatial_loops]
+    terms = set(producer.guards).difference(producer.element_guards)
     new = replace(new, guards=tuple(guard for guard in new.guards if guard not in terms))
     return rebound(new, values, ()), list(loops.values())
 

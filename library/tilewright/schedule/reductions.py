@@ -36,8 +36,7 @@ def fill(name: str, block: Block, loops: Path, value: Expr) -> Loop | Block:
     kept = {l.var: Var(f"{l.var.name}_init", l.extent) for l in loops if l.var in needed}
     values = {l.var: kept[l.var].index if l.var in kept else ZERO for l in loops}
     spatial = block.definition.spatial
-    # A guard on reduce loops alone says which terms count, not which elements exist.
-    guards = [g for g in block.guards if g.vars & block.spatial_loops or not g.vars & block.reduce_loops]
+    guards = block.element_guards
     node: Loop | Block = Block(
         name,
         Definition(block.buffer, spatial, spatial, value),

@@ -16,7 +16,6 @@ from tilewright.ir.index import (
     Atom,
     Div,
     Index,
-    Lookup,
     Min,
     Mod,
     Var,
@@ -48,7 +47,7 @@ def _atom_span(atom: Atom, inner: Vars) -> Span:
     if isinstance(atom, Var):
         return (ZERO, atom.extent) if atom in inner else (atom.index, 1)
     whole = const(atom.lo), atom.hi - atom.lo + 1
-    if any(isinstance(a, Lookup) for a in atom_index(atom).atoms()) or atom.vars <= inner:
+    if atom_index(atom).lookups() or atom.vars <= inner:
         return whole
     match atom:
         case Div(of, by):

@@ -138,11 +138,15 @@ def cache_write(
 def reindex_cache_read(
     sch: State, block: BlockRV | str, read_buffer_index: int | str, storage_scope: str, index_map: MapLike
 ) -> BlockRV:
-    """Copy an input into a buffer that is laid out by `index_map`, a function of the block's axes."""
+    """Copy an input into a buffer that is laid out by `index_map`, a function of the block's axes.
+
+    Of several loads of that input, this stages the one whose axes the map uses.
+    """
     found = sch.block(block)
     source, axes = _source(sch, found, read_buffer_index), found.definition.axes
     sch.record(index_map=(index_map := IndexMap.of(index_map, len(axes))))
-    load, *others = [load for load in found.definition.loads if load.buffer is source]
+    places, loads = index_map(axes), [load for load in found.definition.loads if load.buffer is source]
+    load, *others = [load for load in loads if load.vars == {v for e in places for v in e.vars}] or loads
     choices = (e for e in found.definition.value.walk() if isinstance(e, Select))
     lazy = load.operands and any(load in e.then.loads + e.otherwise.loads for e in choices)
     if others or lazy or any(e.lo < 0 or e.hi >= size for e, size in zip(load.at, source.shape)):
@@ -151,11 +155,11 @@ def reindex_cache_read(
             "transform_layout",
             found,
         )
-    places = index_map(axes)
     used = tuple(axis for axis in axes if axis in load.vars or any(axis in e.vars for e in places))
     func, staged = _staged(sch, source, storage_scope, tuple(axis.extent for axis in used))
     func = _stored(func, staged, layout=injective(used, places))
-    func = redirect(func, [found], source, lambda _: Load(staged, tuple(axis.index for axis in used)))
+    copied = Load(staged, tuple(axis.index for axis in used))
+    func = redirect(func, [found], source, lambda other: copied if other == load else other)
     init = found.definition.init
     if init and load in init.loads and not set(used) <= set(found.definition.spatial):
         raise sch.refusal("a start value cannot be laid out by reduce axes", found)

@@ -14,8 +14,8 @@ from tilewright.errors import TargetError, unknown
 CPU_KEYS = ("cpu", "isa", "l1", "l2", "threads", "triple")
 MAX_THREADS = 1024
 
-# Code is generated for an architecture's base and these named groups of LLVM features, and only tuned by
-# the CPU's name. So whether a binary fits a machine is a comparison of two small sets.
+# Code is generated for an architecture's base and these named groups of LLVM features, and at most tuned
+# by the CPU's name. So whether a binary fits a machine is a comparison of two small sets.
 ISAS: dict[str, dict[str, tuple[str, ...]]] = {
     "x86_64": {
         "sse2": ("sse2",),
@@ -63,7 +63,7 @@ class Cpu:
     l2: int
     vtcm: int = 0
 
-    @property
+    @functools.cached_property
     def arch(self) -> str:
         return _arch(self.triple)
 

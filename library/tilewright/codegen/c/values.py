@@ -116,7 +116,7 @@ class Values:
 
     def run(self, buffer: Buffer, at: Index, lane: Var | None) -> tuple[Index, int] | None:
         """The start of the lanes' elements and the width of the vectors that can move them, if any can."""
-        if lane is None or buffer in self.kernel.private or any(isinstance(a, Lookup) for a in at.atoms()):
+        if lane is None or buffer in self.kernel.private or at.lookups():
             return None
         image = buffer in self.images
         for width in (TEXEL,) if image else (16, 8, 4, 2):

@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+
 from tilewright.codegen.llvm import transcendental
 from tilewright.codegen.llvm.builder import Builder, Value, constant, suffix
 from tilewright.ir import dtypes
@@ -17,6 +22,7 @@ def held_as(dtype: str) -> str:
     return "i1" if dtype == "bool" else f"i{dtypes.BITS[dtype]}"
 
 
+@functools.cache
 def stored_as(dtype: str) -> str:
     return {"float16": "i16", "bfloat16": "i16", "bool": "i8"}.get(dtype) or held_as(dtype)
 
@@ -116,22 +122,9 @@ def _float(b: Builder, name: str, x: Value, *rest: Value) -> Value:
     if name in _FLOAT_TESTS:
         return b.compare(f"fcmp {_FLOAT_TESTS[name]}", x, rest[0])
     if name in ("min", "max"):
-        y = rest[0]
-        x, y = (y, x) if x.known is not None else (x, y)
-        if b.cpu.arch == "aarch64":
-            return b.intrinsic(f"{name}imum", x, y)
-        chosen = b.select(
-            b.compare("fcmp ogt" if name == "max" else "fcmp olt", y, x), y, x
-        )  # passes NaN in x
-        return (
-            chosen
-            if y.known is not None and y.known == y.known
-            else b.select(b.compare("fcmp uno", y, y), y, chosen)
-        )
+        return _extreme(b, name, x, rest[0])
     if name == "neg":
         return b.make(f"fneg {x}", x.scalar, x.lanes, x.depth)
-    if name == "rsqrt":
-        return b.binary("fdiv", constant(1, x.scalar), b.intrinsic("sqrt", x))
     if name == "sigmoid":
         return b.binary(
             "fdiv", constant(1, x.scalar), b.binary("fadd", _float(b, "exp", _float(b, "neg", x)), 1)
@@ -141,11 +134,42 @@ def _float(b: Builder, name: str, x: Value, *rest: Value) -> Value:
         return {1: x, 2: square}.get(int(rest[0].known)) or b.binary(
             "fmul", square, x if rest[0].known == 3 else square
         )
-    if x.scalar == "float" and name in transcendental.INLINE:
-        return transcendental.INLINE[name](b, x)
+    if result := transcendental.emit(b, name, x, *rest):
+        return result
+    if name == "rsqrt":
+        return b.binary("fdiv", constant(1, x.scalar), b.intrinsic("sqrt", x))
     if name == "erf":
         return _by_lane(b, "erf", x)
     return b.intrinsic(_FLOAT_INTRINSICS.get(name, name), x, *rest)
+
+
+def _extreme(b: Builder, name: str, x: Value, y: Value) -> Value:
+    """x86's instruction passes on a NaN in `x` only. One more test finds a NaN in `y`, or in two such."""
+    x, y = (y, x) if x.known is not None else (x, y)
+    if y.known == (-math.inf if name == "max" else math.inf):
+        return x
+    if b.cpu.arch == "aarch64":
+        return b.intrinsic(f"{name}imum", x, y)
+
+    def pick(kept: Value, other: Value) -> Value:
+        return b.select(b.compare("fcmp ogt" if name == "max" else "fcmp olt", other, kept), other, kept)
+
+    if y.known is not None and not math.isnan(y.known):
+        return pick(x, y)
+    # If `x` is itself a first step, its own test becomes dead code.
+    start, earlier = (b.cache.get((name, x.ref, part)) for part in ("start", "term"))
+    chosen = pick(pick(start, earlier) if start and earlier else x, y)
+    ordered = b.compare("fcmp ord", earlier or y, y)
+    if chosen.lanes == ordered.lanes > 1 and "avx512" not in b.cpu.isa:  # all bits set is a NaN
+        integer = "i32" if x.scalar == "float" else "i64"
+        failed = b.convert("sext", b.compare("fcmp uno", earlier or y, y), integer)
+        result = b.convert("bitcast", b.binary("or", b.convert("bitcast", chosen, integer), failed), x.scalar)
+    else:
+        result = b.select(ordered, chosen, math.nan if earlier else y)
+    if not earlier:
+        b.remember((name, result.ref, "start"), x, result.depth)
+        b.remember((name, result.ref, "term"), y, result.depth)
+    return result
 
 
 def _by_lane(b: Builder, function: str, x: Value) -> Value:
@@ -153,8 +177,7 @@ def _by_lane(b: Builder, function: str, x: Value) -> Value:
         return b.call(function, x.scalar, 1, x)
     result = x
     for lane in range(x.lanes):
-        one = b.call(function, x.scalar, 1, b.make(f"extractelement {x}, i32 {lane}", x.scalar, 1, x.depth))
-        result = b.make(f"insertelement {result}, {one}, i32 {lane}", x.scalar, x.lanes, x.depth)
+        result = b.with_lane(result, lane, b.call(function, x.scalar, 1, b.lane(x, lane)))
     return result
 
 
@@ -199,6 +222,17 @@ def _divide(b: Builder, name: str, signed: bool, x: Value, y: Value) -> Value:
     return quotient if name.endswith("div") else remainder
 
 
+def across_each(b: Builder, reducer: str, dtype: str, rows: Sequence[Value]) -> Value:
+    """Lane n is `rows[n]` reduced across its lanes. Neighbours merge, so that the rows share every shuffle."""
+    group, count = rows[0].lanes, len(rows)
+    while (group := group // 2) > 0:
+        width = min(rows[0].lanes, b.cpu.lanes(count) * group)
+        pairs = itertools.zip_longest(rows[::2], rows[1::2])
+        sides = [[b.shuffle(x, y or x, range(n, 2 * width, 2)) for n in (0, 1)] for x, y in pairs]
+        rows = [operate(b, reducer, dtype, *both) for both in sides]
+    return rows[0]
+
+
 def across_lanes(b: Builder, reducer: str, dtype: str, value: Value) -> Value:
     if value.lanes > 1 and not dtypes.is_float(dtype):
         name = ("s" if dtypes.is_signed(dtype) else "u") * (reducer in ("min", "max")) + reducer
@@ -213,7 +247,7 @@ def across_lanes(b: Builder, reducer: str, dtype: str, value: Value) -> Value:
     while value.lanes > 1:
         half = value.lanes // 2
         if half == 1:
-            parts = [b.make(f"extractelement {value}, i32 {n}", value.scalar, 1, value.depth) for n in (0, 1)]
+            parts = [b.lane(value, n) for n in (0, 1)]
         else:
             parts = [b.shuffle(value, None, range(start, start + half)) for start in (0, half)]
         value = operate(b, reducer, dtype, *parts)

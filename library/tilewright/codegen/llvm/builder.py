@@ -6,6 +6,7 @@ middle end has to run.
 
 from __future__ import annotations
 
+import functools
 import struct
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -56,8 +57,16 @@ def constant(value: float, scalar: str, lanes: int = 1) -> Value:
     return Value(text if lanes == 1 else f"splat ({scalar} {text})", scalar, lanes, 0, value)
 
 
-def constants(values: Sequence[int], scalar: str) -> Value:
-    return Value(f"<{', '.join(f'{scalar} {value}' for value in values)}>", scalar, len(values))
+def constants(values: Sequence[int | str], scalar: str) -> Value:
+    return Value(f"<{scalar} {f', {scalar} '.join(map(str, values))}>", scalar, len(values))
+
+
+@functools.cache
+def _signature(name: str, scalar: str, lanes: int, count: int) -> tuple[str, str]:
+    """An intrinsic's declaration, and a call of it with a gap for each argument."""
+    wide = vector_type(scalar, lanes)
+    head = f"{wide} @llvm.{name}.{suffix(scalar, lanes)}"
+    return f"declare {head}({', '.join([wide] * count)})", f"call {head}({', '.join([wide + ' {}'] * count)})"
 
 
 Slot = tuple[object, int]
@@ -135,10 +144,12 @@ class Builder:
             return value
         if value.known is not None:
             return constant(value.known, value.scalar, lanes)
+        if (found := self.cache.get(key := (value.ref, lanes))) is not None:
+            return found
         wide = vector_type(value.scalar, lanes)
         one = self.make(f"insertelement {wide} poison, {value}, i32 0", value.scalar, lanes, value.depth)
         text = f"shufflevector {one}, {wide} poison, <{lanes} x i32> zeroinitializer"
-        return self.make(text, value.scalar, lanes, value.depth)
+        return self.make(text, value.scalar, lanes, value.depth, key)
 
     def binary(self, name: str, a: Value, b: Value | float, result: str | None = None) -> Value:
         b = b if isinstance(b, Value) else constant(b, a.scalar, a.lanes)
@@ -169,6 +180,11 @@ class Builder:
     def lane(self, value: Value, n: int) -> Value:
         return self.make(f"extractelement {value}, i32 {n}", value.scalar, 1, value.depth)
 
+    def any_lane(self, value: Value) -> Value:
+        return (
+            self.call(f"llvm.vector.reduce.or.v{value.lanes}i1", "i1", 1, value) if value.lanes > 1 else value
+        )
+
     def with_lane(self, value: Value, n: int, one: Value) -> Value:
         depth = max(value.depth, one.depth)
         return self.make(f"insertelement {value}, {one}, i32 {n}", value.scalar, value.lanes, depth)
@@ -188,10 +204,15 @@ class Builder:
 
     def intrinsic(self, name: str, first: Value, *rest: Value | float) -> Value:
         """`llvm.NAME`, on arguments and a result of one type."""
-        args = [first, *(a if isinstance(a, Value) else constant(a, first.scalar) for a in rest)]
-        lanes = max(arg.lanes for arg in args)
-        wide = [self.splat(arg, lanes) for arg in args]
-        return self.call(f"llvm.{name}.{suffix(first.scalar, lanes)}", first.scalar, lanes, *wide)
+        scalar, lanes, depth = first.scalar, first.lanes, first.depth
+        args = [first]
+        for arg in rest:
+            args.append(arg := arg if isinstance(arg, Value) else constant(arg, scalar))
+            lanes, depth = max(lanes, arg.lanes), max(depth, arg.depth)
+        declaration, call = _signature(name, scalar, lanes, len(args))
+        self.declarations[declaration] = None
+        refs = [arg.ref if arg.lanes == lanes else self.splat(arg, lanes).ref for arg in args]
+        return self.make(call.format(*refs), scalar, lanes, depth)
 
     def offset(self, pointer: Value, element: str, by: Value | int) -> Value:
         if isinstance(by, int):

@@ -44,10 +44,6 @@ def as_value(b: Builder, mask: Mask, lanes: int) -> Value:
     return b.binary("and", mask.dynamic, fixed) if mask.dynamic else fixed
 
 
-def any_lane(b: Builder, value: Value) -> Value:
-    return b.call(f"llvm.vector.reduce.or.v{value.lanes}i1", "i1", 1, value) if value.lanes > 1 else value
-
-
 def _key(b: Builder, buffer: Buffer, pointer: Value, lanes: int, mask: Mask) -> tuple[object, ...]:
     return pointer.ref, lanes, ALL if mask.is_full(lanes) else mask, b.versions.get(buffer)
 
@@ -115,7 +111,7 @@ def store(b: Builder, buffer: Buffer, pointer: Value, value: Value, mask: Mask) 
         b.effect(f"store {value}, {pointer}, align {dtypes.itemsize(buffer.dtype)}", buffer)
     elif pointer.lanes == 1 and not mask.dynamic and (on := mask.bits & (1 << lanes) - 1).bit_count() == 1:
         # LLVM would make this a scalar store too, but of the type before a truncation, which is too wide.
-        one = b.make(f"extractelement {value}, i32 {on.bit_length() - 1}", value.scalar, 1, value.depth)
+        one = b.lane(value, on.bit_length() - 1)
         store(b, buffer, b.offset(pointer, value.scalar, on.bit_length() - 1), one, ALL)
     else:
         kind = "scatter" if pointer.lanes > 1 else "store"
@@ -128,7 +124,9 @@ def store(b: Builder, buffer: Buffer, pointer: Value, value: Value, mask: Mask) 
 
 def prefetch(b: Builder, pointer: Value) -> None:
     """Ask for a line of data to be read into every level of cache. It cannot fault."""
-    b.effect(b.call_text("llvm.prefetch.p0", "void", [pointer, *(constant(n, "i32") for n in (0, 3, 1))]))
+    if (key := ("prefetched", pointer.ref)) not in b.cache:
+        b.effect(b.call_text("llvm.prefetch.p0", "void", [pointer, *(constant(n, "i32") for n in (0, 3, 1))]))
+        b.remember(key, pointer, b.depth)
 
 
 def store_interleaved(

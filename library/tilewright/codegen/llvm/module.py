@@ -48,7 +48,9 @@ class Module:
 
     def text(self) -> str:
         bits = self.cpu.vector_bytes * 8
-        tuning = f' "tune-cpu"="{self.cpu.name}"' * (self.cpu.arch != "hexagon")
+        # x86 cores order instructions themselves. LLVM's models of them take longer, and cause spills.
+        model = {"x86_64": "generic", "aarch64": self.cpu.name}.get(self.cpu.arch)
+        tuning = f' "tune-cpu"="{model}"' if model else ""
         widths = f'"min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
         attributes = f"attributes #0 = {{ nounwind {widths}{tuning} }}"
         return "\n\n".join([*self.definitions, "\n".join(self.declarations), attributes]) + "\n"

@@ -12,7 +12,7 @@ from tilewright.codegen.llvm.memory import ALL, Mask
 from tilewright.codegen.llvm.values import Values
 from tilewright.errors import BuildError
 from tilewright.ir import dtypes
-from tilewright.ir.expr import Op, identity
+from tilewright.ir.expr import Load, Op, identity
 from tilewright.ir.index import Index, const
 from tilewright.lower.flat import Allocate, For, Invoke, Statement, Store, Switch
 
@@ -51,7 +51,7 @@ class Statements:
             self.body(loop.body)
             v.lane, v.lanes = None, 1
         elif loop.kind == "unroll":
-            if (loop.intrinsic and dots.emit(v, loop)) or self.interleaved(loop):
+            if (loop.intrinsic and dots.emit(v, loop)) or self.interleaved(loop) or self.totals(loop):
                 return
             v.unrolled.append(var)
             self.unrolled(loop, range(var.extent))
@@ -92,9 +92,52 @@ class Statements:
         v.lane, v.lanes = None, 1
         return bool(parts)
 
+    def totals(self, loop: For) -> bool:
+        """Rows of accumulators, each reduced across its lanes into consecutive elements; or else False."""
+        b, v, row = self.b, self.v, loop.var
+        match loop.body:
+            case (
+                *starts,
+                For(lane, "vectorized", (Store(buffer, at, Load(source, (place,)), guards, str(how)),)),
+            ):
+                dtype, lanes = buffer.dtype, b.cpu.lanes(lane.extent)
+                blank = identity(how, dtype)
+            case _:
+                return False
+        match starts:
+            case [Store(other, where, start, tests, None)] if (other, where, start, tests) == (
+                buffer,
+                at,
+                blank,
+                guards,
+            ):
+                pass
+            case [_, *_]:
+                return False
+        along = (at.coefficient(row), at.coefficient(lane)) == (1, 0) and all(
+            lane not in g.vars for g in guards
+        )
+        if not along or source not in v.registers or buffer in v.registers or "hvx" in b.cpu.isa:
+            return False
+        live = [set(map(v.fixed, guards)) for v.known[row] in range(row.extent)]
+        steps = [step for step, found in enumerate(live) if 0 not in found]
+        fits = len(steps) > 1 and steps[-1] - steps[0] < len(steps) and not any(None in t for t in live)
+        used = memory.as_value(b, Mask((1 << lane.extent) - 1), lanes)
+        for first in range(0, len(steps) * fits, lanes):
+            v.lane = lane
+            rows = [b.slots[source, v.resolve(place).offset] for v.known[row] in steps[first : first + lanes]]
+            rows = rows if lanes == lane.extent else [b.select(used, terms, blank.value) for terms in rows]
+            v.lane, v.known[row], mask = None, steps[first], Mask((1 << len(rows)) - 1)
+            total, pointer = arithmetic.across_each(b, how, dtype, rows), v.pointer(buffer, v.resolve(at))
+            if not starts:
+                old = arithmetic.from_memory(b, memory.load(b, buffer, pointer, total.lanes, mask), dtype)
+                total = arithmetic.operate(b, how, dtype, old, total)
+            memory.store(b, buffer, pointer, arithmetic.to_memory(b, total, dtype), mask)
+        del v.known[row]
+        return fits
+
     def unrolled(self, loop: For, steps: range) -> None:
-        for step in steps:
-            self.v.known[loop.var] = step
+        for self.v.known[loop.var] in steps:
             self.body(loop.body)
         self.v.known.pop(loop.var, None)
         if self.b.count > MAX_INSTRUCTIONS:
@@ -174,7 +217,7 @@ class Statements:
                 memory.store(b, buffer, v.pointer(buffer, at), arithmetic.to_memory(b, new, dtype), ALL)
 
             if mask.dynamic:
-                return b.branches([(memory.any_lane(b, memory.as_value(b, mask, lanes)), update)])
+                return b.branches([(b.any_lane(memory.as_value(b, mask, lanes)), update)])
             return update()
         v.tests, tests = None, v.tests
         old = v.load(buffer, store.at) if reducer else None

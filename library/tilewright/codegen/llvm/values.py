@@ -43,6 +43,7 @@ class Values:
         self.mask = ALL
         self.tests: tuple[Index, ...] | None = ()  # what the mask comes from, unless that is more than tests
         self.memo: dict[tuple[int, Mask], Value] = {}
+        self._paddings: dict[tuple[object, ...], Mask] = {}  # of `dynamic`, only its presence still holds
 
     # Indices
 
@@ -109,7 +110,7 @@ class Values:
         self.memo = memo
         bad = b.compare("icmp uge", value, atom.extent)
         on = memory.as_value(b, self.mask, self.lanes)
-        raised = memory.any_lane(b, b.binary("and", bad, on))
+        raised = b.any_lane(b.binary("and", bad, on))
         if ("checked", raised.ref) not in b.cache:
             b.branches([(raised, lambda: b.effect(f"store i32 1, {self.status}"))])
             b.remember(("checked", raised.ref), raised, b.depth)
@@ -126,7 +127,7 @@ class Values:
             pointer = self.base(buffer)
             for part, c in sorted(((self._atom(atom), c) for atom, c in uniform), key=lambda p: p[0].depth):
                 pointer = b.walk(pointer, element, part, c)
-            if not any(isinstance(atom, Lookup) for atom in Index(uniform, 0).atoms()):
+            if not Index(uniform, 0).lookups():
                 b.remember((buffer, uniform), pointer, pointer.depth)
         pointer = b.offset(pointer, element, at.offset)
         return b.offset(pointer, element, self._sum(varying, 0)) if varying else pointer
@@ -149,7 +150,7 @@ class Values:
             ends = (0, stride * (lane.extent - 1 if lane else 0))
             if rest.lo + min(ends) >= 0 or rest.hi + max(ends) < 0:
                 return -(rest.lo + min(ends) >= 0)
-        if lane and rest.vars <= {lane} and not any(isinstance(atom, Lookup) for atom in rest.atoms()):
+        if lane and rest.vars <= {lane} and not rest.lookups():
             return sum(
                 1 << n for n in range(lane.extent) if rest.evaluate({lane: n}) + (stride or 0) * n >= 0
             )
@@ -187,7 +188,9 @@ class Values:
             case Op("mul") | Cast():
                 return any(map(self.vanishes, e.operands))
             case Select(condition, then, otherwise) if not condition.loads:
-                mask = self.condition(condition)
+                key = condition, self.lane, *map(self.known.get, condition.vars)
+                if (mask := self._paddings.get(key)) is None:
+                    mask = self._paddings[key] = self.condition(condition)
                 if not mask.bits & self.mask.bits:
                     return self.vanishes(otherwise)
                 return mask.dynamic is None and not ~mask.bits & self.mask.bits and self.vanishes(then)
@@ -236,9 +239,7 @@ class Values:
         if at.stride == 0:
             pointer, span = self.pointer(buffer, at), Index(at.terms, at.offset)
             if mask.dynamic and (span.lo < 0 or span.hi >= buffer.size):
-                pointer = b.select(
-                    memory.any_lane(b, memory.as_value(b, mask, lanes)), pointer, self.base(buffer)
-                )
+                pointer = b.select(b.any_lane(memory.as_value(b, mask, lanes)), pointer, self.base(buffer))
             raw = memory.load(b, buffer, pointer, 1, ALL)
         elif at.stride == 1:
             raw = memory.load(b, buffer, self.pointer(buffer, at), lanes, self.needed(buffer, at, lanes))

@@ -27,7 +27,7 @@ from tilewright.frontend.tensor import Tensor, compute, redirect, upstream
 from tilewright.ir import expr, index
 from tilewright.ir.dtypes import is_float
 from tilewright.ir.expr import Buffer, Const, Expr, IndexValue, Load, Op
-from tilewright.ir.index import Index, Lookup, Var
+from tilewright.ir.index import Index, Var
 from tilewright.ir.program import Definition
 
 MAX_VIEW_DIVISIONS = 24
@@ -85,7 +85,7 @@ class _Placer:
         axes, element = self.views[buffer]
         found = element.substitute(dict(zip(axes, at)))
         for axis, e in zip(axes, at):
-            if axis not in element.vars and any(isinstance(atom, Lookup) for atom in e.atoms()):
+            if axis not in element.vars and e.lookups():
                 # The index no longer picks anything, but one that is out of range must still be an error.
                 valid = expr.op("lt", IndexValue(e, "int64"), expr.const(axis.extent, "int64"))
                 found = expr.select(valid, found, expr.const(0, found.dtype))

@@ -10,7 +10,7 @@ import numpy as np
 
 from tilewright.ir import dtypes, expr
 from tilewright.ir.expr import Const, Expr, Op, Select
-from tilewright.ir.index import Div, Lookup, Mod, Var
+from tilewright.ir.index import Div, Mod, Var
 from tilewright.ir.program import Definition
 from tilewright.ir.reference.operations import FUNCTIONS
 from tilewright.ir.reference.values import Array, Box, Evaluator, Memory, boxes, chunks
@@ -95,7 +95,7 @@ def _factors(value: Expr, levels: int) -> list[Expr]:
 
 
 def _gathers(value: Expr) -> bool:
-    return any(isinstance(atom, Lookup) for e in value.walk() for i in e.indices for atom in i.atoms())
+    return any(i.lookups() for e in value.walk() for i in e.indices)
 
 
 def _sum(value: Expr, spatial: list[Var], reduce: list[Var], memory: Memory) -> Array:

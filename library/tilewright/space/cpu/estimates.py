@@ -19,6 +19,7 @@ LATENCY = 7  # instructions that could issue while one accumulator is updated
 HORIZONTAL_COST = 7
 MAX_VECTORS = 8
 MAX_ROWS = 16
+MAX_WINDOW = 16
 FAR_BYTES = 12  # from beyond a core's own caches, in the time of one instruction
 NEAR_BYTES = 300  # from L2, mostly hidden behind arithmetic
 STREAM_START = 384  # what it costs to begin a new run of consecutive bytes, in bytes
@@ -36,6 +37,20 @@ class Reduction(NamedTuple):
     cpu: Cpu
     threads: int
     dotted: bool  # each lane sums a few terms at a time, so the lanes must be spatial
+    paired: bool  # two terms at a time share the test for NaN that a float minimum or maximum needs
+
+    def window(self, tile: Tile, n: int) -> int:
+        """The short reduce axis, if any, along which vector load `n` meets what the tile's next row loads."""
+        apart = (
+            self.axes[tile.row].strides[n] if tile.row != NONE and self.axes[tile.vector].strides[n] else 0
+        )
+        found = (
+            m for m, a in enumerate(self.axes) if a.reduces and a.strides[n] == apart and m != tile.vector
+        )
+        return next((m for m in found if apart and self.axes[m].extent <= MAX_WINDOW), NONE)
+
+    def windows(self, tile: Tile) -> set[int]:
+        return {self.window(tile, n) for n in range(len(self.packable)) if tile.rows > 1} - {NONE}
 
     def footprint(self, n: int) -> int:
         """Bytes of access `n`. Windows that slide over the same elements count once."""
@@ -105,22 +120,22 @@ def _tile_cost(r: Reduction, tile: Tile) -> float:
         apart = r.axes[tile.row].strides[n] if tile.row != NONE else 0
         if apart and tile.rows * math.gcd(apart * r.sizes[n], 4096) > 8 * 4096:  # the rows share a cache set
             cost *= 4
+        if stride == 1 and any(a.reduces and a is not vector and a.strides[n] == 1 for a in r.axes):
+            cost *= 1 + r.cpu.vector_bytes / 64  # most of these loads straddle two cache lines
+        if (window := r.window(tile, n)) != NONE:  # what one row loaded stays in a register for the next
+            kept += operands
+            cost *= (tile.rows + r.axes[window].extent - 1) / (tile.rows * r.axes[window].extent)
         loads += cost * math.prod(step if move else count for step, count, move in zip(steps, counts, moves))
         live += [operands] * (operands < accumulators)
-        # Where a window slides along the rows, what one row loaded stays in a register for the next.
-        slides = apart and stride and any(a.reduces and a.strides[n] == apart for a in r.axes)
-        kept += operands if slides else 0
-    spare = r.cpu.registers - accumulators - kept - min(live, default=0) - 1 - min(r.operations - 1, 6)
+    operands = min(live, default=0) * (3 if r.paired else 1)
+    spare = r.cpu.registers - accumulators - kept - operands - 1 - min(r.operations - 1, 6)
     if spare < 0 and accumulators > 1:
         return math.inf
     results = math.prod(step for step, axis in zip(steps, r.axes) if not axis.reduces)
-    stored: float = (
-        HORIZONTAL_COST + tile.vectors
-        if vector.reduces
-        else 1
-        if vector.strides[-1] == 1
-        else TRANSPOSE_COST + 3
-    )
+    stored: float = 1 if vector.strides[-1] == 1 else TRANSPOSE_COST + 3
+    if vector.reduces:  # consecutive results share their shuffles
+        together = tile.rows if tile.row != NONE and r.axes[tile.row].strides[-1] == 1 else 1
+        stored = HORIZONTAL_COST * (0.4 + 0.6 / together) + tile.vectors
     if tile.row != NONE and not vector.reduces:  # each row of a tile is a stream of its own
         gap = abs(r.axes[tile.row].strides[-1] or 0) * r.sizes[-1]
         stored += tile.rows * tile.planes * (0.25 if gap > 512 else 0.1) * (1 + (counts[tile.vector] > 1))
@@ -187,7 +202,7 @@ def blockings(r: Reduction, tile: Tile, compute: float) -> Table:
         ceil_div(count[column], ceil_div(count[column], n)) for n in (1, 2, 3, 4, 8, 16, 64, count[column])
     }
     passes = {1}
-    if deepest not in (NONE, tile.vector):
+    if deepest not in (NONE, tile.vector) and not r.windows(tile):
         passes |= {
             min(count[deepest], ceil_div(depth, n))
             for n in ((64, 128, 256, 512, 1024, 2048) if panel is not None else (4, 8, 16, 64))

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from tilewright.ir.expr import Load
 from tilewright.ir.index import Index, Var
+from tilewright.ir.program import Definition
 from tilewright.schedule import BlockRV
 from tilewright.space import stages
 from tilewright.space.cpu.maps import NONE
@@ -14,6 +15,29 @@ from tilewright.space.cpu.nest import ceil_div
 
 if TYPE_CHECKING:
     from tilewright.space.cpu.reductions import Tiling
+
+
+def _alone(definition: Definition, load: Load) -> bool:
+    return sum(other.buffer is load.buffer for other in definition.loads) == 1
+
+
+def can_pack(definition: Definition, load: Load) -> bool:
+    """Where a buffer is read at several places, a copy can serve one that has axes of its own."""
+    plain = all(e.var and e.var.extent == size for e, size in zip(load.at, load.buffer.shape))
+    rivals = [other for other in definition.loads if other.buffer is load.buffer and other.vars == load.vars]
+    apart = plain and len(load.vars) == len(load.at) and len(rivals) == 1
+    return not load.operands and (_alone(definition, load) or apart)
+
+
+def _copy(t: Tiling, n: int) -> BlockRV:
+    definition = t.nest.block.definition
+    load = definition.loads[n]
+    if _alone(definition, load):
+        return t.sch.cache_read(t.nest.handle, load.buffer.name, "global", [t.nest.handle])
+    order = [definition.axes.index(e.var) for e in load.at]
+    return t.sch.reindex_cache_read(
+        t.nest.handle, load.buffer.name, "global", lambda *at: [at[d] for d in order]
+    )
 
 
 def feed(t: Tiling, n: int, load: Load) -> BlockRV | None:
@@ -24,19 +48,23 @@ def feed(t: Tiling, n: int, load: Load) -> BlockRV | None:
     stage = None
     if source and not source.definition.reducer and load.buffer not in func.params:
         mine = len(func.readers(load.buffer)) == 1 and stages.untouched(func, source.name)
-        stage = sch.get_block(source.name) if mine and t.shape.packable[n] else None
+        mine = mine and _alone(t.nest.block.definition, load) and not load.operands
+        stage = sch.get_block(source.name) if mine else None
     # Under a merged loop, a task's share of the operand is no box.
     boxed = not t.nest.merged or all(isinstance(atom, Var) for e in load.at for atom, _ in e.terms)
     column = t.roles.column
     copies = 1 if column == NONE else t.pieces if t.shape.axes[column].strides[n] != 0 else t.strips
+    windows = (a for a in t.shape.axes if a.reduces and a.strides[n])
+    batches = [t.shape.axes[m].strides[n] for m in t.roles.batch]
+    copies *= math.prod(a.extent for a in windows if a.strides[n] in batches)  # neighbouring tasks overlap
     local = 2 if copies == 1 else 0.7 / math.sqrt(copies)
     local *= t.place is not None and boxed and not constant
-    axis, odds = _packing(t, n, load, constant)
+    axis, odds = _packing(t, n, load)
     where = (
         t.decide(f"pack{n}", {"no": min(3, 1 / odds), "whole": 0.9, "task": local * 0.6}) if odds else "no"
     )
     if where != "no":
-        stage = stage or sch.cache_read(t.nest.handle, load.buffer.name, "global", [t.nest.handle])
+        stage = stage or _copy(t, n)
         _lay_out(t, stage, load, axis)
     elif stage and local:
         where = t.decide(f"feed{n}", {"whole": 1, "task": local})
@@ -47,9 +75,9 @@ def feed(t: Tiling, n: int, load: Load) -> BlockRV | None:
     return stage
 
 
-def _packing(t: Tiling, n: int, load: Load, constant: bool) -> tuple[int, float]:
+def _packing(t: Tiling, n: int, load: Load) -> tuple[int, float]:
     """The axis whose tile should lie side by side in a copy of this operand, and the odds that it pays."""
-    shape, tile = t.shape, t.tile
+    shape, tile, constant = t.shape, t.tile, t.shape.constant[n]
     vector, sizes = shape.axes[tile.vector], tile.sizes(shape.lanes)
     axis = tile.vector if vector.strides[n] != 0 else tile.row
     if not shape.packable[n] or vector.reduces or NONE in (axis, t.roles.deepest):

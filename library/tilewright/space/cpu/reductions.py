@@ -49,7 +49,7 @@ class Tiling:
         if not nest.loops:
             return
         loads = nest.block.loads
-        packable = [sum(l.buffer is load.buffer for l in loads) == 1 and not load.operands for load in loads]
+        packable = [operands.can_pack(definition, load) for load in definition.loads]
         sizes = [
             dtypes.itemsize(buffer.dtype) for buffer in (*(load.buffer for load in loads), definition.buffer)
         ]
@@ -58,16 +58,18 @@ class Tiling:
             for load in loads
         ]
         cost = max(1, stages.operations(definition.value) - stages.has_borders(definition))
+        paired = definition.reducer in ("min", "max") and dtypes.is_float(definition.buffer.dtype)
         self.shape = Reduction(
             nest.axes,
             tuple(sizes),
             tuple(packable),
             tuple(constant),
-            1 if self.dot else cost,
+            1 if self.dot else cost + paired,
             nest.lanes,
             nest.cpu,
             threads,
             bool(self.dot),
+            paired and nest.cpu.arch == "x86_64",
         )
         row, compute = estimates.tiles(self.shape).draw(self.sch, label, Tile._fields)
         self.tile = Tile(*row)
@@ -137,14 +139,20 @@ class Tiling:
             size = ceil_div(nest.axes[roles.deepest].extent, self.passes)
             self.outer_passes, outer[roles.deepest] = divide(roles.deepest, size)
         reducing = [n for n, axis in enumerate(nest.axes) if axis.reduces]
-        reducing.sort(key=lambda n: n == tile.vector)
+        # Outermost go the phases of a transposed convolution, whose tests must stay out of the hot loop.
+        windows = self.shape.windows(tile)
+        reducing.sort(key=lambda n: (n == tile.vector, None not in nest.axes[n].strides, n in windows))
+        self.windows = {self.vars[n] for n in windows}
         serial, unrolled = self._unroll([loop for n in reducing for loop in outer[n]])
         self.tasks = [loop for n in roles.batch for loop in outer[n]]
         self.tasks += chunks + strips if chunks and strips and self._sweep_first() else strips + chunks
         self.middle = sweep + strip
         copies = [loop for n, loops in within.items() if n != tile.vector for loop in loops]
-        innermost = [*copies, *within[tile.vector], *(self.dotted or ())[:1]]
-        nest.arrange(*self.tasks, *self.outer_passes, *self.middle, *serial, *unrolled, *innermost)
+        if nest.axes[tile.vector].reduces:  # what the inner loop loads stays in registers
+            copies.sort(key=extent_of, reverse=True)
+        static = copies + unrolled if self.shape.paired and self.heavy else unrolled + copies
+        innermost = [*static, *within[tile.vector], *(self.dotted or ())[:1]]
+        nest.arrange(*self.tasks, *self.outer_passes, *self.middle, *serial, *innermost)
         if self.dotted:
             sch.tensorize(*self.dotted)
         for loop in unrolled + copies:
@@ -164,8 +172,10 @@ class Tiling:
         updates = tile.vectors * tile.rows * tile.planes * self.shape.operations
         options, steps = {1: 1.0}, 1
         for loop in reversed(loops):
-            if extent_of(loop) > 8:
-                if extent_of(loop) % 2 == 0 and steps * updates <= 32 and self.heavy:
+            if extent_of(loop) > 8 and var_of(loop) not in self.windows:
+                if steps == 1 and self.shape.paired and not self.shape.axes[tile.vector].reduces:
+                    options[2] = 4
+                elif extent_of(loop) % 2 == 0 and steps * updates <= 32 and self.heavy:
                     options[steps * 2] = 0.5
                 break
             if (steps := steps * extent_of(loop)) * updates > MAX_UNROLLED_UPDATES:
