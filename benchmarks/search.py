@@ -1,6 +1,7 @@
 """What each part of the search earns: `python benchmarks/search.py [SECTION ...]`. Needs a quiet machine.
 
-strategy   The default search, the same without its cost model, and random sampling, at equal wall time.
+strategy   The default search, draws weighted by the cost formulas, and uniform draws, at equal wall time.
+blind      The default search and uniform draws, in a large space that has no weights.
 warm       A start from a nearby shape's result against a cold one, on a short budget.
 clock      Trials a second, how well `seconds=` is kept, and the reported latency against a new process's.
 endurance  Memory and the cost of proposing over 5,000 trials.
@@ -13,13 +14,16 @@ from __future__ import annotations
 import argparse
 import json
 import pickle
+import random
 import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import psutil
 
@@ -27,9 +31,11 @@ import tilewright as tw
 from tilewright.errors import unknown
 from tilewright.frontend.spec import from_spec
 from tilewright.runtime.runner import Runner
-from tilewright.search import CostModel, RandomSampling
+from tilewright.search import RandomSampling
 from tilewright.search.builder import Builder
 from tilewright.search.generator import Generator
+from tilewright.space import priors
+from tilewright.space.cpu import chains, estimates
 
 Row = dict[str, Any]
 
@@ -37,7 +43,7 @@ Row = dict[str, Any]
 WORKLOADS = {
     "matmul:m=509,n=521,k=503": "matmul:m=448,n=576,k=512",
     "conv1d:w=96,ci=192,co=160,kernel=5,padding=2": "conv1d:w=80,ci=160,co=192,kernel=5,padding=2",
-    "conv2d:h=23,ci=40,co=52,kernel=3,padding=1,layout=NCHW": "conv2d:h=27,ci=48,co=44,kernel=3,padding=1,layout=NCHW",
+    "conv2d:h=23,ci=40,co=52,kernel=3,layout=NCHW": "conv2d:h=27,ci=48,co=44,kernel=3,layout=NCHW",
     "conv2d_transpose:h=9,ci=192,co=96,kernel=4,stride=2,padding=1": (
         "conv2d_transpose:h=11,ci=160,co=128,kernel=4,stride=2,padding=1"
     ),
@@ -71,14 +77,58 @@ def tuner(spec: str, seconds: float, **options: Any) -> Callable[[int], Any]:
     return lambda seed: tw.tune(from_spec(spec), seconds=seconds, seed=seed, **options)
 
 
+def unranked(spec: str, seconds: float) -> Callable[[int], Any]:
+    """Random sampling that ignores the cost formulas: every tile that fits the registers is as likely."""
+
+    def tune(seed: int) -> Any:
+        forget_tables()
+        with mock.patch.object(priors.Table, "__init__", flatten):
+            result = tuner(spec, seconds, strategy=RandomSampling, baseline=False)(seed)
+        forget_tables()
+        return result
+
+    def flatten(table: priors.Table, costs: Any) -> None:
+        rng = random.Random(0)
+        table.costs, table.best = {row: 1 + 1e-6 * rng.random() for row in costs}, 1
+
+    return tune
+
+
+def forget_tables() -> None:
+    for cache in (estimates.tiles, estimates.blockings, chains._slabs):
+        cache.cache_clear()
+
+
 def strategy(args: argparse.Namespace) -> Iterator[Row]:
     for spec in args.workloads:
         variants = {
-            "trees": tuner(spec, args.seconds),
-            "no model": tuner(spec, args.seconds, cost_model=CostModel),
-            "random": tuner(spec, args.seconds, cost_model=CostModel, strategy=RandomSampling),
+            "evolution": tuner(spec, args.seconds),
+            "by formula": tuner(spec, args.seconds, strategy=RandomSampling),
+            "uniform": unranked(spec, args.seconds),
         }
         yield compare(spec, args.seeds, variants)
+
+
+def blind_tiles(sch: tw.Schedule) -> None:
+    """A large space that knows nothing of the hardware, as a user's first rule might."""
+    block = sch.get_output_blocks(sch.get_block("root"))[0]
+    *spatial, reducing = (loop for loop in sch.get_loops(block) if sch.get(loop).extent > 1)
+    tiles = [sch.split(loop, sch.sample_perfect_tile(loop, 3, 64)) for loop in spatial]
+    k0, k1 = sch.split(reducing, sch.sample_perfect_tile(reducing, 2, 1024))
+    outer, middle, inner = zip(*tiles)
+    inner = sorted(inner, key=lambda loop, lanes=inner[sch.choose("lanes", range(len(inner)))]: loop is lanes)
+    sch.reorder(*outer, k0, *middle, k1, *inner)
+    sch.parallel(sch.fuse(*outer))
+    for loop in inner[:-1]:
+        if sch.get(loop).extent <= 8:
+            sch.unroll(loop)
+    sch.vectorize(inner[-1])
+
+
+def blind(args: argparse.Namespace) -> Iterator[Row]:
+    for spec in ("batch_matmul:b=12,m=96,n=192,k=120", "batch_matmul:b=60,m=48,n=80,k=72"):
+        search = partial(tuner, spec, args.seconds, space=blind_tiles, baseline=False)
+        yield compare(spec, args.seeds, {"evolution": search(), "uniform": search(strategy=RandomSampling)})
 
 
 def warm(args: argparse.Namespace) -> Iterator[Row]:
@@ -137,7 +187,7 @@ def table(rows: Sequence[Row]) -> str:
 
 
 def main() -> None:
-    sections = {section.__name__: section for section in (strategy, warm, clock, endurance)}
+    sections = {section.__name__: section for section in (strategy, blind, warm, clock, endurance)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("sections", nargs="*", metavar="SECTION")
     parser.add_argument("--workloads", nargs="+", default=list(WORKLOADS), metavar="SPEC")

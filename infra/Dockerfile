@@ -4,9 +4,9 @@
 # Every node of a cluster needs the same Python and Ray, so both stages start from this one.
 FROM python:3.11-slim-bookworm AS base
 ARG RAY_VERSION=2.61.0
-# KubeRay's probes call wget, the cluster launcher calls rsync, and XGBoost needs OpenMP.
+# KubeRay's probes call wget, and the cluster launcher calls rsync.
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends libgomp1 ocl-icd-libopencl1 rsync wget \
+    && apt-get install -y --no-install-recommends ocl-icd-libopencl1 rsync wget \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --create-home --uid 1000 ray \
     && install -d -o ray -g ray /data

@@ -2,18 +2,14 @@
 
 import gc
 import json
-import math
-import random
 import statistics
 import sys
 
-import psutil
 import pytest
 
 import tilewright as tw
-from tilewright.search import BoostedTrees, CostModel, Proposal, RandomSampling, SearchStrategy
+from tilewright.search import CostModel, RandomSampling, SearchStrategy
 from tilewright.search.generator import Generator, SearchParts
-from tilewright.search.trees import MAX_SAMPLES
 from tilewright.search.trial import Built, Trial
 from tilewright.space import Mutator, Postproc, ScheduleRule
 
@@ -85,27 +81,6 @@ def test_a_seed_fixes_the_search():
 
 def test_evolution_beats_random_sampling():
     assert best_after(120, 4) + 0.3 < best_after(120, 4, strategy=RandomSampling)
-
-
-def test_boosted_trees_learn_in_a_child_and_keep_a_bounded_sample():
-    rng, model = random.Random(0), BoostedTrees(patience_s=0)
-    points = [
-        {f"k{n}": rng.randrange(8) for n in range(6)} | {"tile": (n, 2), "axis": "ij"[n % 2]}
-        for n in range(2000)
-    ]
-    proposals = [Proposal(point) for point in points]
-    before = set(psutil.Process().children())
-    with make(cost_model=model):
-        model.update(proposals[:8], [math.inf] * 8)
-        assert model.predict(proposals[:8]) is None
-        model.update(proposals[: 3 * MAX_SAMPLES], [latency(point) for point in points[: 3 * MAX_SAMPLES]])
-        costs = model.predict(proposals[-200:])
-        [child] = set(psutil.Process().children()) - before
-        assert not any("pandas" in mapped.path for mapped in child.memory_maps())
-        child.kill()
-        assert model.predict(proposals[:2]) is None
-    assert statistics.correlation(costs, [latency(point) for point in points[-200:]]) > 0.5
-    assert set(psutil.Process().children()) <= before
 
 
 def test_a_cost_model_steers_what_is_built_and_can_see_schedules():

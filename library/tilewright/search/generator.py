@@ -180,7 +180,7 @@ class Generator:
         return counts and f"no other valid schedule was found: {counts}"
 
     def close(self) -> None:
-        """End the cost model's process."""
+        """Tell the cost model that the search is over."""
         self._parts.cost_model.close()
 
     def __enter__(self) -> Self:

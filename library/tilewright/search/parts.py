@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from tilewright.search.cost_model import BoostedTrees, CostModel
+from tilewright.search.cost_model import CostModel
 from tilewright.search.strategy import Evolution, SearchStrategy
 from tilewright.search.trial import describe
 from tilewright.space import Mutator, Part, PostOrderApply, Postproc, ScheduleRule, SpaceError, SpaceGenerator
@@ -58,7 +58,7 @@ class SearchParts:
             space(self.space),
             many(self.postprocs, Postproc, Postproc.create),
             many(self.mutators, Mutator, Mutator.create),
-            BoostedTrees() if _is_default(self.cost_model) else checked(own(self.cost_model), CostModel),
+            CostModel() if _is_default(self.cost_model) else checked(own(self.cost_model), CostModel),
             Evolution() if _is_default(self.strategy) else checked(own(self.strategy), SearchStrategy),
             _is_default(self.rules) and _is_default(self.space),
         )

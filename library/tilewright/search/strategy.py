@@ -90,7 +90,6 @@ class Search:
 
     def rank(self, proposals: Sequence[Proposal]) -> list[Proposal] | None:
         """Most promising first, or None if the cost model has no opinion."""
-        object.__setattr__(self.cost_model, "progress", self.progress)
         costs = (
             self.cost_model.predict([self.bind(proposal) for proposal in proposals]) if proposals else None
         )
@@ -118,7 +117,8 @@ class RandomSampling(SearchStrategy):
 
 
 class Evolution(SearchStrategy):
-    """Draws by weight at first, then breeds from the fastest, and descends once gains stall or time is short.
+    """Tries the likeliest schedule's neighbours and draws by weight, then breeds from the fastest, and descends
+    once gains stall or time is short.
 
     Parents are picked by rank among many, so that one lucky timing does not steer the search.
     """
@@ -130,11 +130,12 @@ class Evolution(SearchStrategy):
         if search.barren > 24:
             yield from self._sweep(search)
         if not search.best:
-            yield from (self._explore(search) for _ in range(2))
+            yield from itertools.islice(self._descend(search), 1)
+            yield self._explore(search)
             return
-        exploring = 7 if search.trials < 24 else 0 if search.progress > 0.85 else 2
+        exploring = 5 if search.trials < 32 else 0 if search.progress > 0.85 else 2
         finishing = search.progress > 0.85 or search.stalled > max(32, search.trials // 4)
-        steps = list(itertools.islice(self._descend(search), self.round // 2 if finishing else 0))
+        steps = list(itertools.islice(self._descend(search), self.round // 2 if finishing else 2))
         bred = self._breed(search, self.round - exploring - len(steps))
         yield from steps + bred
         for _ in range(self.round - len(steps) - len(bred)):
@@ -177,9 +178,9 @@ class Evolution(SearchStrategy):
         return None if trace is None else trace.named_decisions()
 
     def _descend(self, search: Search) -> Iterator[Proposal]:
-        """The untried neighbours of the best, nearest first. The cost model has no say."""
-        best = search.best[0]
-        return (Proposal(step, "descent") for step in _steps(best.choices, 4) if search.is_new(step))
+        """The untried neighbours of the best, or of the first, nearest first. The cost model has no say."""
+        start = search.best[0].choices if search.best else search.recent[0].choices if search.recent else {}
+        return (Proposal(step, "descent") for step in _steps(start, 4) if search.is_new(step))
 
     def _sweep(self, search: Search) -> Iterator[Proposal]:
         """When draws only repeat, every neighbour of what was made, so that a small space is covered."""
@@ -190,7 +191,8 @@ class Evolution(SearchStrategy):
 
 def _steps(choices: dict[str, Choice], reach: int | None) -> Iterator[Decisions]:
     decisions = {name: choice.value for name, choice in choices.items()}
-    moves = [[(name, value) for value in neighbours(choice)[:reach]] for name, choice in choices.items()]
+    # A rule's later decisions are its smaller ones, and change the meaning of no other.
+    moves = [[(name, value) for value in neighbours(choices[name])[:reach]] for name in reversed(choices)]
     for move in itertools.chain.from_iterable(itertools.zip_longest(*moves)):
         if move is not None:
             yield {**decisions, move[0]: move[1]}

@@ -81,7 +81,7 @@ class GeneratorActor(Actor):
         history: list[Trial],
         neighbours: list[str | Decisions],
     ) -> str | None:
-        """Each generator may hold a process, so this closes the longest unused if need be, and names it."""
+        """To bound memory, this closes the longest unused if need be, and names it."""
         from tilewright.search.generator import Generator
         from tilewright.search.parts import SearchParts
 

@@ -243,7 +243,7 @@ def blockings(r: Reduction, tile: Tile, compute: float) -> Table:
                 traffic += total * scattered / speed
             if store and steps > 1:
                 near = total / batches / strips / pieces < r.cpu.l2 * 0.4
-                traffic += (steps - 1) * total * (1 / 12 if near else 2 * scattered / speed)
+                traffic += (steps - 1) * total * (1 / 7 if near else 2 * scattered / speed)
         tasks = batches * strips * pieces
         busiest = min(
             1.0, ceil_div(tasks, threads) * width * swept / (batches * count[column] * math.prod(sweeps))

@@ -103,7 +103,8 @@ def _packing(t: Tiling, n: int, load: Load) -> tuple[int, float]:
     if reuse < 3 or not t.heavy:
         return NONE, 0
     # Rows a power of two apart fall into few cache sets, and a caller's rows need not be aligned.
-    return axis, reuse / (60 if step <= width else 12 if step % 1024 == 0 else 25)
+    near = shape.footprint(n) < shape.cpu.l2 * shape.threads
+    return axis, reuse / (100 if step <= width else 20 if step % 1024 == 0 else 70 if near else 25)
 
 
 def _lay_out(t: Tiling, stage: BlockRV, load: Load, axis: int) -> None:

@@ -190,12 +190,16 @@ class Tiling:
         return serial, unrolled
 
     def _finish(self) -> None:
-        """Run the epilogue on each finished tile. A result that lanes would scatter goes through a copy."""
+        """Run the epilogue on each finished tile. A result that lanes would scatter goes through a copy.
+
+        So may one that is revisited in many passes: threads would fight over the cache lines at its seams.
+        """
         sch, nest, vector = self.sch, self.nest, self.shape.axes[self.tile.vector]
         scattered = not vector.reduces and vector.strides[-1] != 1
+        contested = self.passes > 2 and self.strips > 1 and self.shape.threads > 1
         if self.epilogue:
             stage = sch.get_block(self.epilogue.name)
-        elif scattered:
+        elif scattered or (self.outer_passes and self.decide("stage", {0: 1, 1: 2 if contested else 0.4})):
             stage = sch.cache_write(nest.handle, 0, "global")
         else:
             return
