@@ -116,7 +116,8 @@ def blind_tiles(sch: tw.Schedule) -> None:
     tiles = [sch.split(loop, sch.sample_perfect_tile(loop, 3, 64)) for loop in spatial]
     k0, k1 = sch.split(reducing, sch.sample_perfect_tile(reducing, 2, 1024))
     outer, middle, inner = zip(*tiles)
-    inner = sorted(inner, key=lambda loop, lanes=inner[sch.choose("lanes", range(len(inner)))]: loop is lanes)
+    lanes = inner[sch.choose("lanes", range(len(inner)))]
+    inner = sorted(inner, key=lambda loop: loop is lanes)
     sch.reorder(*outer, k0, *middle, k1, *inner)
     sch.parallel(sch.fuse(*outer))
     for loop in inner[:-1]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import gc
 import hashlib
 import json
 import math
@@ -53,8 +52,6 @@ class _Compiler:
         self._parse = functools.lru_cache(maxsize=64)(parse)
         self._schedule, self._trace, self._compile = Schedule, Trace, compile_program
         self.compile(_WARM_UP, "[[],[]]")
-        gc.freeze()
-        gc.set_threshold(50_000)  # a build makes many objects and few cycles
 
     def ping(self) -> None:
         pass

@@ -117,8 +117,7 @@ class RandomSampling(SearchStrategy):
 
 
 class Evolution(SearchStrategy):
-    """Tries the likeliest schedule's neighbours and draws by weight, then breeds from the fastest, and descends
-    once gains stall or time is short.
+    """Draws by weight, breeds from the fastest, and descends from the best: more so once gains stall.
 
     Parents are picked by rank among many, so that one lucky timing does not steer the search.
     """

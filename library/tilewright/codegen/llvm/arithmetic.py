@@ -224,7 +224,7 @@ def _divide(b: Builder, name: str, signed: bool, x: Value, y: Value) -> Value:
 
 def across_each(b: Builder, reducer: str, dtype: str, rows: Sequence[Value]) -> Value:
     """Lane n is `rows[n]` reduced across its lanes. Neighbours merge, so rows share every shuffle."""
-    group, count = rows[0].lanes, len(rows)
+    group, count = rows[0].lanes, max(2, len(rows))
     while (group := group // 2) > 0:
         width = min(rows[0].lanes, b.cpu.lanes(count) * group)
         pairs = itertools.zip_longest(rows[::2], rows[1::2])
