@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TextIO
 
-from tilewright_pipeline.units import duration, printable
+from tilewright_pipeline.units import columns, duration
 
 if TYPE_CHECKING:
     from tilewright_pipeline.cluster.models import ModelTiming
@@ -16,16 +16,6 @@ if TYPE_CHECKING:
     from tilewright_pipeline.job.spec import JobSpec
 
 LOG_EVERY_S = 5.0
-
-
-def columns(rows: Sequence[Sequence[str]], texts: int) -> str:
-    """Rows as aligned lines: the first `texts` columns to the left, the others to the right."""
-    rows = [list(map(printable, row)) for row in rows]
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    cells = [
-        [f"{c:{'<' if i < texts else '>'}{w}}" for i, (c, w) in enumerate(zip(row, widths))] for row in rows
-    ]
-    return "\n".join("  ".join(row).rstrip() for row in cells)
 
 
 class Progress:
@@ -71,7 +61,7 @@ class Progress:
             versus = duration(s.default.latency_s if s.default else None), f"{s.gain:.2f}x" if s.gain else "-"
             name = s.task.workload_name, labels[s.task.group[1:]]
             rows.append((*name, duration(s.latency_s), rate, str(s.trials), str(s.failed), *versus))
-        return columns(rows, texts=2)
+        return columns(rows, (0, 1))
 
     def update(self, elapsed_s: float) -> None:
         terminal = self._out.isatty()
@@ -114,4 +104,4 @@ class Progress:
             for m in self.models:
                 times = duration(m.latency_s), duration(m.default_latency_s)
                 rows.append((m.name, m.target, *times, f"{m.default_latency_s / m.latency_s:.2f}x"))
-            self.say(columns(rows, texts=2) + "\n")
+            self.say(columns(rows, (0, 1)) + "\n")

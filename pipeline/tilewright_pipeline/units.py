@@ -1,8 +1,9 @@
-"""Numbers and names as people read them."""
+"""Numbers, names and tables as people read them."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Container, Sequence
 
 
 def duration(seconds: float | None) -> str:
@@ -18,6 +19,13 @@ def number(value: float | None, suffix: str = "") -> str:
     if value is None:
         return "-"
     return f"{value:,.{0 if value >= 99.95 else 1 if value >= 9.995 else 2}f}{suffix}"
+
+
+def columns(rows: Sequence[Sequence[str]], left: Container[int]) -> str:
+    """Rows as lines, aligned right but for the columns in `left`. Nothing is cut, so `grep` works."""
+    rows = [list(map(printable, row)) for row in rows]
+    formats = [f"{'<' if n in left else '>'}{max(map(len, cells))}" for n, cells in enumerate(zip(*rows))]
+    return "\n".join("  ".join(map(format, row, formats)).rstrip() for row in rows)
 
 
 def slug(name: str) -> str:

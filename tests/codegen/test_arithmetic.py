@@ -143,16 +143,17 @@ def test_pow_and_float64_transcendentals_keep_their_bounds(target):
 @each_target
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("reducer", ["min", "max"])
-def test_a_nan_in_any_term_reaches_the_minimum_or_maximum(reducer, dtype, target):
-    a, b = tw.placeholder((9, 21), dtype, "a"), tw.placeholder((21, 40), dtype, "b")
-    k = tw.reduce_axis(21)
-    c = tw.compute((9, 40), lambda i, j: getattr(tw, reducer)(a[i, k] + b[k, j], axis=k))
+@pytest.mark.parametrize("depth", [21, 301])
+def test_a_nan_in_any_term_reaches_the_minimum_or_maximum(depth, reducer, dtype, target):
+    a, b = tw.placeholder((29, depth), dtype, "a"), tw.placeholder((depth, 140), dtype, "b")
+    k = tw.reduce_axis(depth)
+    c = tw.compute((29, 140), lambda i, j: getattr(tw, reducer)(a[i, k] + b[k, j], axis=k))
     x, y = (np.random.default_rng(0).normal(size=t.shape).astype(dtype) for t in (a, b))
-    y[np.arange(21), np.arange(21)] = np.nan
-    x[3, 5], y[5, 30] = np.inf, -np.inf
+    y[np.arange(-10, 11), np.arange(21)] = x[28, -1] = np.nan
+    x[3, 5], y[5, 130] = np.inf, -np.inf
     for func, arrays in (
         (tw.prim_func([a, b, c]), (x, y)),
-        (tw.ops.reduce((21, 40), 0, reducer, dtype), (y,)),
+        (tw.ops.reduce((depth, 140), 0, reducer, dtype), (y,)),
     ):
         np.testing.assert_array_equal(tw.build(func, target)(*arrays), tw.reference(func, *arrays))
 

@@ -198,10 +198,23 @@ def test_wide_3x3_convolutions_take_fewer_products(shape, pads, tile):
             "Relu",
             g("Conv", y, g.random(channels, channels, 3, 3, scale=0.04), g.random(channels), pads=pads),
         )
-    fast, direct = load(g, [y]), tw.load_onnx(g.model(y), winograd=False)
-    assert max(array.size for array in fast.constants.values()) == ((tile + 2) * channels) ** 2
-    assert flops(fast) < 0.7 * flops(direct)
-    np.testing.assert_allclose(tw.build(fast, "llvm")(**g.feeds)[y], *g.expected(y), atol=3e-5, strict=True)
+    z = g("Gemm", g("Flatten", y), g.random(g.expected(y)[0][0].size, 50, scale=0.02))
+    for pooled in (z, g("GlobalAveragePool", y), g("ReduceMean", y, [-1, -2])):
+        fast = load(g, [pooled])
+        assert ((tile + 2) * channels) ** 2 in [array.size for array in fast.constants.values()]
+        np.testing.assert_allclose(
+            tw.build(fast)(**g.feeds)[pooled], *g.expected(pooled), atol=3e-5, strict=True
+        )
+    assert flops(fast) < 0.7 * flops(load(g, [y]))
+
+
+def test_a_nan_stays_in_its_windows_where_an_output_can_show_it():
+    g, x = Graph(), np.ones((1, 48, 16, 12), "float32")
+    x[0, 3, 5, 5] = np.nan
+    y = g("Conv", g.input(x), g.random(48, 48, 3, 3), pads=[1] * 4)
+    corner = g("GlobalAveragePool", g("Slice", y, [0, 0], [4, 4], [2, 3]))
+    assert np.isfinite(tw.build(load(g, [corner]))(**g.feeds)[corner]).all()
+    assert np.isnan(tw.build(load(g, [y, g("GlobalMaxPool", y)]))(**g.feeds)[y]).sum() == 48 * 9
 
 
 def test_a_long_chain_of_views_stays_small():

@@ -20,11 +20,11 @@ def compile_program(program: PrimFunc | IRModule, target: Target) -> Binary:
     """Compile exactly as scheduled."""
     from tilewright.codegen.llvm.machine import compile_text
     from tilewright.codegen.llvm.module import Module
-    from tilewright.ir.module import as_module
+    from tilewright.ir.module import as_module, home
 
     module = as_module(program)
-    placed = (func.attrs["vdevice"].target for func in module.functions.values() if "vdevice" in func.attrs)
-    if not target.is_cpu or any(target.parse(other).resolved() != target.resolved() for other in placed):
+    homes = {home(func, target) for func in module.functions.values()} - {target}
+    if not target.is_cpu or any(other.resolved() != target.resolved() for other in homes):
         from tilewright.codegen.planner import compile_plan
 
         return compile_plan(module, target)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from numpy.typing import NDArray
 
 from tilewright.errors import ProgramError, unknown
 from tilewright.ir.program import Annotations, PrimFunc
+from tilewright.target import Target
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,16 @@ class IRModule:
         from tilewright.ir.script import print_module
 
         return print_module(self)
+
+
+def home(func: PrimFunc, otherwise: Target) -> Target:
+    """The target of the virtual device that `func` is placed on, if it has one."""
+    return Target.parse(func.attrs["vdevice"].target) if "vdevice" in func.attrs else otherwise
+
+
+def unplaced(func: PrimFunc) -> PrimFunc:
+    attrs = {key: value for key, value in func.attrs.items() if key != "vdevice"}
+    return func if attrs == func.attrs else replace(func, attrs=attrs)
 
 
 def as_module(program: PrimFunc | IRModule) -> IRModule:

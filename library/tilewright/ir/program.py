@@ -215,6 +215,11 @@ class PrimFunc:
     def intermediates(self) -> tuple[Buffer, ...]:
         return tuple(buffer for buffer in self.written if buffer not in self.params)
 
+    @property
+    def callees(self) -> list[str]:
+        """The function of each call, in order."""
+        return [node.function for node in self.body if isinstance(node, Call)]
+
     def storage_of(self, buffer: Buffer) -> Storage:
         return self.storage.get(buffer, _PLAIN)
 

@@ -12,7 +12,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tilewright.ir.expr import Expr, Holds, holds
+from tilewright.ir.expr import Cast, Const, Expr, Holds, Op, holds
 from tilewright.ir.index import Atom, Index, Min, Var, const, linear, maximum, minimum, rebuild
 from tilewright.lower.flat import Allocate, Case, For, Invoke, Statement, Store, Switch, stores, walk
 
@@ -120,6 +120,12 @@ def _clamps(value: Expr) -> list[Index]:
     return [atom.a - atom.b for load in value.loads for atom in load.at[0].atoms() if isinstance(atom, Min)]
 
 
+def _is_zero(product: Expr) -> bool:
+    if isinstance(product, Cast) or (isinstance(product, Op) and product.name == "mul"):
+        return any(map(_is_zero, product.operands))
+    return isinstance(product, Const) and product.value == 0
+
+
 def _assuming(body: Body, values: dict[Index, Index]) -> Body:
     """`body` with each test replaced by its value. What can no longer run is dropped."""
 
@@ -143,7 +149,8 @@ def _assuming(body: Body, values: dict[Index, Index]) -> Body:
                     tested = any(isinstance(e, Holds) and e.test in values for e in value.walk())
                     value = value.rewrite(node) if tested else value
                     value = value.rewrite(index=index) if _clamps(value) else value
-                    kept.append(replace(statement, guards=guards, value=value))
+                    if not (statement.padded and _is_zero(value)):
+                        kept.append(replace(statement, guards=guards, value=value))
             case Switch(on, cases):
                 if live := tuple(replace(c, body=new) for c in cases if (new := _assuming(c.body, values))):
                     kept.append(Switch(on, live))

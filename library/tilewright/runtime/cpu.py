@@ -14,7 +14,7 @@ import numpy as np
 from numpy._core import _multiarray_umath  # type: ignore[attr-defined, unused-ignore]
 
 from tilewright.codegen.binary import Binary, Param
-from tilewright.codegen.llvm import pool, shim
+from tilewright.codegen.llvm import invoke, pool, shim
 from tilewright.errors import TargetError
 from tilewright.ir.dtypes import numpy_dtype
 from tilewright.runtime.arguments import Array, KernelIndexError, aligned_empty, capsule_address
@@ -49,7 +49,7 @@ def _compile_support() -> tuple[Library, _Method]:
     imports = {name: numpy_api[position] for name, position in shim.NUMPY_SYMBOLS.items()}
     for name in shim.PYTHON_SYMBOLS:
         imports[name] = ctypes.addressof(ctypes.c_char.in_dll(ctypes.pythonapi, name))
-    code = compile_quickly(pool.pool_text(host_cpu()) + shim.shim_text())
+    code = compile_quickly(pool.pool_text(host_cpu()) + invoke.invoke_text(host_cpu()) + shim.shim_text())
     library = Library(code, (pool.LAUNCH, pool.RESET, shim.CALL), imports)
     os.register_at_fork(after_in_child=ctypes.PYFUNCTYPE(None)(library[pool.RESET]))
     support = library, _Method(b"kernel", library[shim.CALL], _FASTCALL_WITH_KEYWORDS, None)
@@ -69,7 +69,7 @@ def launch_address() -> int:
 
 
 def raise_status(status: int) -> NoReturn:
-    if status == pool.OUT_OF_MEMORY:
+    if status == invoke.OUT_OF_MEMORY:
         raise MemoryError("there is no memory for the kernel's scratch")
     raise KernelIndexError("an index that the kernel read from its inputs is out of range")
 
@@ -78,11 +78,9 @@ def raise_status(status: int) -> NoReturn:
 def require_runnable(target: Target) -> None:
     host, wanted = host_cpu(), target.cpu
     if not host.runs(wanted):
-        lacks = "+".join(sorted(wanted.isa - host.isa)) if wanted.arch == host.arch else ""
-        needs = lacks or wanted.triple
         raise TargetError(
-            f"code for {target} needs {needs}, which this machine ({host.name}, {host.triple}) lacks. "
-            "Build for 'llvm' to run here, or export the kernel"
+            f"code for {target} needs {host.lacks(wanted)}, which this machine ({host.name}, {host.triple}) "
+            "lacks. Build for 'llvm' to run here, or export the kernel"
         )
 
 
@@ -120,7 +118,7 @@ class CpuKernel:
             if status := Entry(prepare)(args.ctypes.data, scratch.ctypes.data, launch_address()):
                 raise_status(status)
             prepare = 0
-        size, offset = pool.block_layout(binary.scratch_bytes, binary.state_bytes if prepare else 0)
+        size, offset = invoke.block_layout(binary.scratch_bytes, binary.state_bytes if prepare else 0)
         record = np.array([library[binary.symbol], prepare, size, offset, 0])
         if (block := allocate(size) if allocate else None) is not None:
             record[-1] = block.ctypes.data

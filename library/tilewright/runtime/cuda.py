@@ -22,7 +22,7 @@ def pycuda() -> Any:
     try:
         return importlib.import_module("pycuda.driver")
     except ImportError as error:
-        raise TargetError(f"running on CUDA needs pycuda: pip install 'tilewright[cuda]' ({error})") from None
+        raise TargetError(f"running on CUDA needs pycuda: pip install pycuda ({error})") from None
 
 
 class Cuda:

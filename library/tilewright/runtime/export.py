@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tilewright.codegen.binary import Binary, Param
-from tilewright.codegen.llvm import pool
+from tilewright.codegen.llvm import invoke, pool
 from tilewright.codegen.llvm.machine import compile_text
 from tilewright.errors import BuildError
 from tilewright.ir.dtypes import INTEGERS
@@ -141,7 +141,7 @@ def _module(binary: Binary, constants: Mapping[str, Array], symbol: str, cpu: Cp
     support = re.sub(
         rf"^declare [^@]*{_GLOBAL}.*",
         lambda match: "" if match[1] in declared else match[0],
-        pool.pool_text(cpu, standalone=True),
+        pool.pool_text(cpu, standalone=True) + invoke.invoke_text(cpu, standalone=True),
         flags=re.MULTILINE,
     )
     data = [
@@ -158,25 +158,25 @@ def _escaped(array: Array) -> str:
 
 def _wrapper(binary: Binary, constants: Mapping[str, Array], symbol: str, cpu: Cpu) -> str:
     """The C function. With all the constant parameters bound, its first call prepares the state for good."""
-    size, count = pool.size_type(cpu), len(binary.params)
+    size, count = invoke.size_type(cpu), len(binary.params)
     entry, prepare = (f'@"kernel.{binary.symbol}{suffix}"' for suffix in ("", "_prepare"))
     once = binary.state_bytes > 0 and all(p.name in constants for p in binary.params if p.constant)
     each_call = binary.state_bytes > 0 and not once
     free = [slot for slot, p in enumerate(binary.params) if p.name not in constants]
 
     def record(name: str, run: str, first: str, state_bytes: int) -> str:
-        total, offset = pool.block_layout(binary.scratch_bytes, state_bytes)
+        total, offset = invoke.block_layout(binary.scratch_bytes, state_bytes)
         fields = f"ptr {run}, ptr {first}, {size} {total}, {size} {offset}, ptr null"
         return f"@{name}.record = private global {{ ptr, ptr, {size}, {size}, ptr }} {{ {fields} }}"
 
-    def invoke(name: str, given: list[int]) -> str:
+    def calling(name: str, given: list[int]) -> str:
         values = {slot: f"@constant.{slot}" for slot in range(count) if slot not in free}
         values |= {slot: f"%arg{slot}" for slot in given} | {count: "@prepared.state" if once else "null"}
         lines = [f"%args = alloca [{count + 1} x ptr]"]
         for slot in range(count + 1):
             lines.append(f"%slot{slot} = getelementptr ptr, ptr %args, i32 {slot}")
             lines.append(f"store ptr {values.get(slot, 'null')}, ptr %slot{slot}")
-        lines.append(f"%status = call i32 @{pool.INVOKE}(ptr @{name}.record, ptr %args, ptr %slot{count})")
+        lines.append(f"%status = call i32 @{invoke.INVOKE}(ptr @{name}.record, ptr %args, ptr %slot{count})")
         return "\n  ".join(lines)
 
     def release(name: str) -> str:
@@ -193,7 +193,7 @@ def _wrapper(binary: Binary, constants: Mapping[str, Array], symbol: str, cpu: C
 @prepared.status = private global i32 0
 @prepared.once = private global [2 x i64] zeroinitializer
 define internal void @prepared.fill() nounwind {{
-  {invoke("prepared", [])}
+  {calling("prepared", [])}
   store i32 %status, ptr @prepared.status
   {release("prepared")}
   ret void
@@ -209,7 +209,7 @@ fail:
 define i32 @{symbol}({", ".join(f"ptr %arg{slot}" for slot in free)}) nounwind {{
   {start}
 run:
-  {invoke("call", free)}
+  {calling("call", free)}
   ret i32 %status
 }}
 

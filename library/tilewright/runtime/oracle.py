@@ -11,7 +11,7 @@ import numpy as np
 from tilewright.errors import ProgramError
 from tilewright.ir import dtypes
 from tilewright.ir.expr import Buffer
-from tilewright.ir.program import Call, PrimFunc
+from tilewright.ir.program import PrimFunc
 from tilewright.ir.reference import evaluate
 from tilewright.runtime.arguments import Array
 from tilewright.runtime.inputs import Domain, Recipe
@@ -72,7 +72,7 @@ class Case:
 
 def make_cases(func: PrimFunc, seed: int) -> list[Case]:
     """A case of real numbers, and one of whole numbers too if a sum is long enough to hide a term."""
-    if any(isinstance(node, Call) for node in func.body):
+    if func.callees:
         raise ProgramError(f"{func.name} calls other functions; check and time those one at a time")
     domain = Domain(func)
     best: tuple[Case, Recipe] | None = None

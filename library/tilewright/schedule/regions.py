@@ -5,10 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tilewright.errors import ScheduleError
 from tilewright.ir.index import (
@@ -21,15 +19,15 @@ from tilewright.ir.index import (
     Var,
     atom_index,
     const,
+    flatten,
     linear,
     minimum,
 )
-from tilewright.ir.points import distinct
+from tilewright.ir.points import Keys, TooManyPoints, distinct, groups, values
 from tilewright.ir.program import Block
 
 Span = tuple[Index, int]  # a start in terms of outer loops, and an extent
 Vars = frozenset[Var]
-MAX_POINTS = 1 << 24
 
 
 def span(index: Index, inner: Vars) -> Span:
@@ -94,28 +92,18 @@ def apart(spans: Iterable[Span]) -> set[Var]:
 
 def components(indices: Sequence[Index], links: Sequence[Index] = ()) -> list[list[int]]:
     """Positions in `indices`, grouped so that no two groups share a variable, directly or through `links`."""
-    groups: list[tuple[Vars, list[int]]] = []
-    for d, e in enumerate([*indices, *links]):
-        joined = [group for group in groups if group[0] & e.vars]
-        groups = [group for group in groups if group not in joined]
-        members = [m for _, group in joined for m in group] + [d] * (d < len(indices))
-        groups.append((e.vars.union(*(found for found, _ in joined)), sorted(members)))
-    return [members for _, members in groups if members]
+    found = ([d for d in group if d < len(indices)] for group in groups([*indices, *links]))
+    return [group for group in found if group]
 
 
-def points(indices: Sequence[Index], guards: Sequence[Index]) -> tuple[NDArray[Any], int]:
+def points(indices: Sequence[Index], guards: Sequence[Index]) -> tuple[Keys, int]:
     """The distinct values of non-negative `indices`, flattened by their ranges, and how many were visited."""
-    loops = sorted({var for e in (*indices, *guards) for var in e.vars}, key=lambda var: var.key)
-    shape = [var.extent for var in loops]
-    if math.prod(shape) > MAX_POINTS or len(shape) > 30:
-        raise ScheduleError(f"cannot show this to be safe: {indices} spans over {MAX_POINTS} points")
-    values = dict(zip(loops, np.indices(shape, sparse=True)))
-    flat, live = np.zeros(shape, np.int64), np.ones(shape, bool)
-    for e in indices:
-        flat = flat * (e.hi + 1) + e.evaluate(values)
-    for guard in guards:
-        live = live & (guard.evaluate(values) >= 0)
-    return distinct(flat[live]), int(live.sum())
+    loops = frozenset[Var]().union(*(e.vars for e in indices))
+    try:
+        visited = values(flatten(indices, [e.hi + 1 for e in indices]), guards, loops)
+    except TooManyPoints as error:
+        raise ScheduleError(f"{indices}: {error}") from None
+    return distinct(visited), len(visited)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from tilewright.ir.index import Var
 from tilewright.ir.module import IRModule, as_module
 from tilewright.ir.program import Block, Loop, Node, Path, PrimFunc
 from tilewright.schedule.instruction import BlockRV, ExprRV, Instruction, InstructionKind, LoopRV
-from tilewright.schedule.trace import Choice, Trace, frozen, handles
+from tilewright.schedule.trace import Choice, Trace, distance, frozen, handles
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -253,17 +253,9 @@ class State:
         elif wanted in options:
             wanted = options[options.index(wanted)]
         else:
-            wanted = min(zip(options, weights), key=lambda pair: (_distance(pair[0], wanted), -pair[1]))[0]
+            wanted = min(zip(options, weights), key=lambda pair: (distance(pair[0], wanted), -pair[1]))[0]
         self.record(decision=wanted, _offer=Choice(wanted, tuple(options), tuple(weights)))
         return wanted
-
-
-def _distance(a: Any, b: Any) -> float:
-    if isinstance(a, tuple) and isinstance(b, tuple) and len(a) == len(b):
-        return sum(map(_distance, a, b))
-    if isinstance(a, int | float) and isinstance(b, int | float):
-        return abs(a - b) / (abs(a) + abs(b) + 1)
-    return 0.0 if a == b else 1e3
 
 
 def integer(value: object, what: str, low: int, high: int = 1 << 62) -> int:

@@ -32,6 +32,15 @@ class Choice:
     weights: tuple[float, ...] = ()
 
 
+def distance(a: object, b: object) -> float:
+    """How unlike two values of a decision are. Any two numbers are nearer than two different words."""
+    if isinstance(a, tuple) and isinstance(b, tuple) and len(a) == len(b):
+        return sum(map(distance, a, b))
+    if isinstance(a, int | float) and isinstance(b, int | float):
+        return abs(a - b) / (abs(a) + abs(b) + 1)
+    return 0.0 if a == b else 1e3
+
+
 def frozen(value: Any) -> Any:
     """`value` with its lists as tuples, and NumPy's numbers as Python's."""
     if isinstance(value, (list, tuple)):

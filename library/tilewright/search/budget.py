@@ -40,7 +40,8 @@ class Budget(Generic[Key]):
 
     Every task gets a first batch. After that, the next goes where it is expected to cut the weighted sum of
     latencies most, or with `relative`, their weighted geometric mean, which suits unrelated workloads.
-    Several grants may be out at once; together they never exceed `trials`.
+    Several grants may be out at once; together they never exceed `trials`. A resumed job has already `spent`
+    some seconds and trials.
     """
 
     def __init__(
@@ -50,15 +51,30 @@ class Budget(Generic[Key]):
         trials: int | None = None,
         relative: bool = False,
         clock: Callable[[], float] = time.monotonic,
+        spent: tuple[float, int] = (0.0, 0),
     ) -> None:
         check_limits(seconds, trials)
-        for key, weight in weights.items():
-            if not 0 < weight < math.inf:
-                raise TuneError(f"the weight of {key} must be a positive number, not {weight!r}")
-        self._tasks = {key: _Task(weight) for key, weight in weights.items()}
+        self._tasks: dict[Key, _Task] = {}
         self._relative, self._timed, self._clock = relative, seconds is not None, clock
-        self._deadline = clock() + (math.inf if seconds is None else seconds)
-        self._unclaimed = math.inf if trials is None else int(trials)
+        self._seconds, self._trials = seconds, trials
+        self._deadline = clock() + (math.inf if seconds is None else seconds - spent[0])
+        self._unclaimed = math.inf if trials is None else max(0, int(trials) - spent[1])
+        for key, weight in weights.items():
+            self.add(key, weight)
+
+    def add(
+        self, key: Key, weight: float, trials: int = 0, seconds: float = 0.0, best_s: float | None = None
+    ) -> None:
+        """Take in a task, with what it has had so far."""
+        if not 0 < weight < math.inf:
+            raise TuneError(f"the weight of {key} must be a positive number, not {weight!r}")
+        self._tasks[key] = _Task(weight, trials=trials, seconds=seconds, best=best_s)
+
+    @property
+    def progress(self) -> float:
+        """The share that is spent."""
+        limits = (self.seconds_left, self._seconds), (self._unclaimed, self._trials)
+        return 1.0 - min(left / whole for left, whole in limits if whole)
 
     @property
     def seconds_left(self) -> float:
@@ -102,6 +118,12 @@ class Budget(Generic[Key]):
             gain = max(0.0, 1 - best_s / task.best) / trials
             task.recent_gain = kept * task.recent_gain + (1 - kept) * gain
         task.best = best_s or task.best
+
+    def trim(self, grant: Grant[Key], most: int) -> Grant[Key]:
+        """Hand back what `grant` has over `most`."""
+        if grant.trials > most:
+            self.report(Grant(grant.task, grant.trials - most), 0, 0.0, None)
+        return Grant(grant.task, min(most, grant.trials))
 
     def retire(self, task: Key) -> None:
         """Give `task` no more, as when its space is exhausted."""

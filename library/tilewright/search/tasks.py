@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from graphlib import TopologicalSorter
 
 from tilewright.ir.key import workload_key
-from tilewright.ir.module import IRModule
-from tilewright.ir.program import Call, PrimFunc
+from tilewright.ir.module import IRModule, home, unplaced
+from tilewright.ir.program import PrimFunc
 from tilewright.schedule import Schedule, Trace
 from tilewright.space.default import default_schedule
 from tilewright.target import Target
@@ -27,7 +27,7 @@ class Task:
 
 def call_counts(module: IRModule) -> dict[str, int]:
     """How often one run of the entry runs each function that it reaches."""
-    callees = {name: _callees(func) for name, func in module.functions.items()}
+    callees = {name: func.callees for name, func in module.functions.items()}
     counts = Counter({module.entry: 1})
     for name in reversed(list(TopologicalSorter(callees).static_order())):
         for callee in callees.get(name, ()):
@@ -40,8 +40,8 @@ def tasks_of(module: IRModule, target: Target) -> list[Task]:
     found: dict[str, Task] = {}
     for name, calls in call_counts(module).items():
         func = module[name]
-        if func.blocks and not _callees(func) and _placed(func, target).resolved() == target.resolved():
-            task = found.setdefault(key := workload_key(func), Task(_unplaced(func), (), 0))
+        if func.blocks and not func.callees and home(func, target).resolved() == target.resolved():
+            task = found.setdefault(key := workload_key(func), Task(unplaced(func), (), 0))
             found[key] = Task(task.func, (*task.names, name), task.calls + calls)
     return list(found.values())
 
@@ -55,7 +55,7 @@ def assemble(module: IRModule, target: Target, traces: Mapping[str, tuple[PrimFu
         if name in traces:
             _moved(translated(traces[name][1], traces[name][0], func), name).apply(sch)
         elif func.blocks:
-            _moved(default_schedule(_unplaced(func), _placed(func, target)).trace, name).apply(sch)
+            _moved(default_schedule(unplaced(func), home(func, target)).trace, name).apply(sch)
     sch.work_on(working)
     return sch
 
@@ -83,17 +83,3 @@ def _moved(trace: Trace, function: str) -> Trace:
         elif step.kind.name != "EnterPostproc":
             moved.append(step, trace.decisions.get(step))
     return moved
-
-
-def _callees(func: PrimFunc) -> list[str]:
-    return [leaf.function for leaf, _ in func.leaves if isinstance(leaf, Call)]
-
-
-def _placed(func: PrimFunc, target: Target) -> Target:
-    return Target.parse(func.attrs["vdevice"].target) if "vdevice" in func.attrs else target
-
-
-def _unplaced(func: PrimFunc) -> PrimFunc:
-    if "vdevice" not in func.attrs:
-        return func
-    return replace(func, attrs={key: value for key, value in func.attrs.items() if key != "vdevice"})

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from tilewright.errors import ScheduleError
-from tilewright.ir.module import IRModule, as_module
+from tilewright.ir.module import IRModule, as_module, home
 from tilewright.ir.program import PrimFunc
 from tilewright.schedule import Schedule
 from tilewright.space.inlining import AutoInline
@@ -18,10 +18,6 @@ from tilewright.target import Target
 
 # Tried in order. A list of rules declines by a refused step, or by leaving what a postproc rejects.
 _RULES: tuple[Callable[[Target], list[ScheduleRule]], ...] = (ScheduleRule.create, lambda _: [AutoInline()])
-
-
-def _home(func: PrimFunc, target: Target) -> Target:
-    return Target.parse(func.attrs["vdevice"].target).resolved() if "vdevice" in func.attrs else target
 
 
 def default_schedule(
@@ -34,9 +30,9 @@ def default_schedule(
     """
     context = Context(program, Target.parse(target).resolved())
     module = as_module(program)
-    homes = {name: _home(func, context.target) for name, func in module.functions.items()}
+    homes = {name: home(func, context.target).resolved() for name, func in module.functions.items()}
     if len(module) > 1 and (set(homes.values()) != {context.target} or not context.target.is_cpu):
-        scheduled = {name: default_schedule(module[name], home).func for name, home in homes.items()}
+        scheduled = {name: default_schedule(module[name], place).func for name, place in homes.items()}
         return Schedule(replace(module, functions=scheduled))
     context = replace(context, target=next(iter(homes.values()), context.target))
 

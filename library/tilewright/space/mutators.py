@@ -9,6 +9,7 @@ from typing import Any
 
 from tilewright.schedule import Choice, Trace
 from tilewright.schedule.sampling import divisors
+from tilewright.schedule.trace import distance
 from tilewright.space.parts import Mutator
 
 
@@ -83,7 +84,7 @@ def neighbours(choice: Choice) -> list[Any]:
     value = choice.value
     if choice.options:
         others = [pair for pair in zip(choice.options, choice.weights) if pair[0] != value and pair[1]]
-        return [option for option, _ in sorted(others, key=lambda pair: (_gap(pair[0], value), -pair[1]))]
+        return [option for option, _ in sorted(others, key=lambda pair: (distance(pair[0], value), -pair[1]))]
     if not (isinstance(value, tuple) and all(isinstance(factor, int) and factor > 0 for factor in value)):
         return []
     moves = [
@@ -97,11 +98,3 @@ def neighbours(choice: Choice) -> list[Any]:
         tuple(n // factor if at == source else n * factor if at == sink else n for at, n in enumerate(value))
         for factor, source, sink in sorted(moves)
     ]
-
-
-def _gap(a: object, b: object) -> float:
-    if isinstance(a, tuple) and isinstance(b, tuple) and len(a) == len(b):
-        return sum(map(_gap, a, b))
-    if isinstance(a, int | float) and isinstance(b, int | float):
-        return abs(a - b) / (abs(a) + abs(b) + 1)
-    return float(a != b)

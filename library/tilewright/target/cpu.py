@@ -78,6 +78,11 @@ class Cpu:
         return 32 if "avx512" in self.isa else 28 if self.arch == "aarch64" or "hvx" in self.isa else 16
 
     @property
+    def has_separate_adders(self) -> bool:
+        """Whether vector additions and minima issue beside multiply-adds, not instead of them."""
+        return self.name.startswith("znver") and "avx2" in self.isa
+
+    @property
     def llvm_cpu(self) -> str:
         return self.name if self.arch == "hexagon" else _BASE_CPU[self.arch]
 
@@ -96,6 +101,10 @@ class Cpu:
         """Whether code generated for `other` runs on this CPU."""
         same_system = ("linux" in self.triple) == ("linux" in other.triple)
         return self.arch == other.arch and same_system and other.isa <= self.isa
+
+    def lacks(self, other: Cpu) -> str:
+        """In words, what keeps this CPU from running code for `other`."""
+        return "+".join(sorted(other.isa - self.isa)) * (self.arch == other.arch) or other.triple
 
     def options(self) -> dict[str, str]:
         """The target options that describe exactly this CPU, on any machine."""

@@ -120,7 +120,7 @@ def _cuda_devices() -> list[Attached]:
         driver = ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
     except OSError:
         raise TargetError(
-            f"there is no CUDA device: install NVIDIA's driver, and pip install 'tilewright[cuda]'. {advice}"
+            f"there is no CUDA device: install NVIDIA's driver, and Tilewright's extra `cuda`. {advice}"
         ) from None
     count, found = ctypes.c_int(), []
     if (code := driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))) or not count.value:
@@ -142,7 +142,7 @@ def pyopencl() -> Any:
     try:
         import pyopencl
     except ImportError:
-        raise TargetError("OpenCL needs pyopencl: pip install 'tilewright[opencl]'") from None
+        raise TargetError("OpenCL needs pyopencl: pip install pyopencl") from None
     return pyopencl
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
-from tilewright_pipeline.units import printable
+from tilewright_pipeline.units import columns
 
 
 def command(
@@ -21,11 +21,13 @@ def command(
 
 
 def print_table(rows: Sequence[dict[str, str]], left: Sequence[str]) -> None:
-    """Columns are aligned right, but for those in `left`. Nothing is cut or wrapped, so `grep` works."""
-    lines = [list(rows[0]), *([printable(cell) for cell in row.values()] for row in rows)]
-    formats = [f"{'<' if cells[0] in left else '>'}{max(map(len, cells))}" for cells in zip(*lines)]
-    for line in lines:
-        print("  ".join(map(format, line, formats)).rstrip())
+    names = list(rows[0])
+    print(
+        columns(
+            [names, *(list(row.values()) for row in rows)],
+            [n for n, name in enumerate(names) if name in left],
+        )
+    )
 
 
 def print_json(rows: Sequence[dict[str, Any]]) -> None:

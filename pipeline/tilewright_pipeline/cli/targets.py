@@ -20,14 +20,18 @@ def register(subparsers: Any) -> None:
 def run(args: argparse.Namespace) -> None:
     from tilewright.target import KEYS
     from tilewright_pipeline.cluster.devices import survey
-    from tilewright_pipeline.progress import columns
+    from tilewright_pipeline.units import columns
 
     machines = _of_cluster(args.address, list(KEYS)) if args.address else {"here": survey(list(KEYS))}
     names = ("target", "node", "device", "hardware", "resolved")
     rows = [
         (d.target, node, d.name, d.hardware, d.resolved) for node, m in machines.items() for d in m.devices
     ]
-    print(json.dumps([dict(zip(names, row)) for row in rows]) if args.json else columns([names, *rows], 5))
+    print(
+        json.dumps([dict(zip(names, row)) for row in rows])
+        if args.json
+        else columns([names, *rows], range(5))
+    )
 
 
 def _of_cluster(address: str, kinds: list[str]) -> dict[str, Machine]:

@@ -11,10 +11,10 @@ import time
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
+from tilewright.search.budget import Budget
 from tilewright.target import Target
 from tilewright_pipeline.cluster import locks
 from tilewright_pipeline.cluster.actors import Kit, RunnerActor
-from tilewright_pipeline.cluster.budget import JobBudget
 from tilewright_pipeline.cluster.devices import Device, allowed_cores
 from tilewright_pipeline.cluster.fleet import MAX_DEATHS, Fleet, Lost, Raised, scalable_resources
 from tilewright_pipeline.cluster.pool import FINAL_S, SLICE_S, Batch, Pool, Search, Seat
@@ -48,11 +48,13 @@ class Tuning:
         self._wait_s = 0.0
         self.standings = progress.standings
         self.failures: list[str] = []
-        self._budget: JobBudget[Search] = JobBudget(
-            job.seconds and job.seconds - recorder.elapsed_s,
-            job.trials and job.trials - len(recorder.stored),
+        self._budget: Budget[Search] = Budget(
+            {},
+            job.seconds,
+            job.trials,
             relative=not job.models,
             clock=lambda: recorder.elapsed_s + self._reserve_s,
+            spent=(recorder.elapsed_s, len(recorder.stored)),
         )
 
     async def run(self) -> None:
@@ -230,9 +232,7 @@ class Tuning:
             return None
         search = grant.task
         most = min(max(MIN_BATCH, search.standing.trials // 2), max(2, int(SLICE_S / search.trial_s)))
-        batch = Batch(
-            self._budget.trim(grant, most), self._budget.progress(self._job.seconds, self._job.trials)
-        )
+        batch = Batch(self._budget.trim(grant, most), self._budget.progress)
         search.batches.add(batch)
         return batch
 

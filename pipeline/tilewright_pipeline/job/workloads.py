@@ -13,7 +13,7 @@ import tilewright as tw
 from tilewright.errors import unknown
 from tilewright.frontend.spec import from_spec, workload_name
 from tilewright.ir.module import IRModule, as_module
-from tilewright.ir.program import Call, PrimFunc
+from tilewright.ir.program import PrimFunc
 from tilewright.search.tasks import call_counts
 from tilewright_pipeline.job.spec import JobError, Model, Shapes, Workload
 
@@ -45,7 +45,7 @@ class Collection:
 
     def add_program(self, program: PrimFunc | IRModule, name: str | None, weight: float = 1.0) -> None:
         module = as_module(program)
-        if any(_calls(func) for func in module.functions.values()):
+        if any(func.callees for func in module.functions.values()):
             model = Model(self._fresh(name or "model"), script=module.script())
             model.module = module
             self._add_model(model, weight)
@@ -67,17 +67,13 @@ class Collection:
     def _add_model(self, model: Model, weight: float) -> None:
         self.models.append(model)
         for own, count in call_counts(model.module).items():
-            if (func := model.module[own]).blocks and not _calls(func):
+            if (func := model.module[own]).blocks and not func.callees:
                 self.add_func(func, f"{model.name}_{own}", weight * count)
 
     def _fresh(self, name: str) -> str:
         numbered = (f"{name}_{n}" if n > 1 else name for n in itertools.count(1))
         self._names.add(name := next(n for n in numbered if n not in self._names))
         return name
-
-
-def _calls(func: PrimFunc) -> bool:
-    return any(isinstance(leaf, Call) for leaf, _ in func.leaves)
 
 
 def existing(path: Path) -> Path:

@@ -18,7 +18,7 @@ from typing import Any, Literal
 from tilewright.codegen import compile_program
 from tilewright.errors import TargetError, TilewrightError
 from tilewright.ir.key import family_key, workload_key
-from tilewright.ir.module import IRModule, as_module
+from tilewright.ir.module import IRModule, as_module, home
 from tilewright.ir.program import PrimFunc
 from tilewright.runtime.kernel import Kernel
 from tilewright.schedule import Schedule
@@ -82,7 +82,7 @@ def _hardware(target: Target) -> str | None:
 
 def schedules(winners: list[Winner], func: PrimFunc, target: Target) -> Iterator[Found]:
     """Ever less informed schedules of `func`, the default last."""
-    target = Target.parse(func.attrs["vdevice"].target) if "vdevice" in func.attrs else target
+    target = home(func, target)
     hardware, target = _hardware(target) if winners else None, target.resolved()
     for winner, exact in ranked(winners, func, target, hardware)[:ADAPTATIONS_TRIED]:
         if exact:

@@ -10,7 +10,7 @@ from tilewright.errors import BuildError, TargetError
 
 # A thread that spills more than this runs from memory, and cannot be the winner.
 MAX_SPILL_BYTES = 1024
-_INSTALL = "building for CUDA needs NVRTC: pip install 'tilewright[nvrtc]', or 'tilewright[cuda]' to run too"
+_INSTALL = "building for CUDA needs NVRTC: pip install cuda-bindings nvidia-cuda-nvrtc"
 
 
 @dataclass(frozen=True)

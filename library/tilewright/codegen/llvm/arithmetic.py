@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 from collections.abc import Sequence
 
-from tilewright.codegen.llvm import transcendental
+from tilewright.codegen.llvm import extremes, transcendental
 from tilewright.codegen.llvm.builder import Builder, Value, constant, suffix
 from tilewright.ir import dtypes
 
@@ -122,7 +121,7 @@ def _float(b: Builder, name: str, x: Value, *rest: Value) -> Value:
     if name in _FLOAT_TESTS:
         return b.compare(f"fcmp {_FLOAT_TESTS[name]}", x, rest[0])
     if name in ("min", "max"):
-        return _extreme(b, name, x, rest[0])
+        return extremes.extreme(b, name, x, rest[0])
     if name == "neg":
         return b.make(f"fneg {x}", x.scalar, x.lanes, x.depth)
     if name == "sigmoid":
@@ -143,33 +142,11 @@ def _float(b: Builder, name: str, x: Value, *rest: Value) -> Value:
     return b.intrinsic(_FLOAT_INTRINSICS.get(name, name), x, *rest)
 
 
-def _extreme(b: Builder, name: str, x: Value, y: Value) -> Value:
-    """x86's instruction passes on a NaN in `x` only. One more test finds a NaN in `y`, or in two such."""
-    x, y = (y, x) if x.known is not None else (x, y)
-    if y.known == (-math.inf if name == "max" else math.inf):
-        return x
-    if b.cpu.arch == "aarch64":
-        return b.intrinsic(f"{name}imum", x, y)
-
-    def pick(kept: Value, other: Value) -> Value:
-        return b.select(b.compare("fcmp ogt" if name == "max" else "fcmp olt", other, kept), other, kept)
-
-    if y.known is not None and not math.isnan(y.known):
-        return pick(x, y)
-    # If `x` is itself a first step, its own test becomes dead code.
-    start, earlier = (b.cache.get((name, x.ref, part)) for part in ("start", "term"))
-    chosen = pick(pick(start, earlier) if start and earlier else x, y)
-    ordered = b.compare("fcmp ord", earlier or y, y)
-    if chosen.lanes == ordered.lanes > 1 and "avx512" not in b.cpu.isa:  # all bits set is a NaN
-        integer = "i32" if x.scalar == "float" else "i64"
-        failed = b.convert("sext", b.compare("fcmp uno", earlier or y, y), integer)
-        result = b.convert("bitcast", b.binary("or", b.convert("bitcast", chosen, integer), failed), x.scalar)
-    else:
-        result = b.select(ordered, chosen, math.nan if earlier else y)
-    if not earlier:
-        b.remember((name, result.ref, "start"), x, result.depth)
-        b.remember((name, result.ref, "term"), y, result.depth)
-    return result
+def add_by_multiplier(b: Builder, x: Value, y: Value, subtract: bool) -> Value:
+    """`x ± y`, exactly, as a multiply-add by a factor that LLVM cannot see."""
+    one = constant(-1 if subtract else 1, x.scalar, max(x.lanes, y.lanes))
+    hidden = b.make(f'call {one.type} asm "", "=v,0"({one})', one.scalar, one.lanes, 0)
+    return b.intrinsic("fma", y, hidden, x)
 
 
 def _by_lane(b: Builder, function: str, x: Value) -> Value:

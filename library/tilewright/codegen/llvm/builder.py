@@ -135,6 +135,11 @@ class Builder:
         self.effects += 1
         self.touch([buffer])
 
+    def alloca(self, kind: str) -> Value:
+        """Room on the stack. It goes in the entry block, so that it is made once."""
+        self.scopes[0].lines.insert(0, f"  {(ref := self.fresh())} = alloca {kind}")
+        return Value(ref, "ptr")
+
     def touch(self, buffers: Collection[object]) -> None:
         for buffer in buffers:
             self.versions[buffer] = self.count = self.count + 1

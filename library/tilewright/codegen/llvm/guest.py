@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tilewright.codegen.binary import Binary
 from tilewright.codegen.llvm.arithmetic import held_as
-from tilewright.codegen.llvm.pool import size_type
+from tilewright.codegen.llvm.invoke import size_type
 from tilewright.target.cpu import Cpu
 
 PAGE = 1 << 16

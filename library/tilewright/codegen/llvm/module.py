@@ -179,8 +179,7 @@ def _element(b: Builder, array: Value, n: int, scalar: str) -> Value:
 
 
 def _array(b: Builder, values: list[Value], cell: str = "ptr") -> Value:
-    array = b.make(f"alloca [{len(values)} x {cell}]", "ptr", 1, 0, key=b.fresh())
-    b.scopes[0].lines.insert(0, b.scopes[0].lines.pop())  # in the entry block, so that it is made once
+    array = b.alloca(f"[{len(values)} x {cell}]")
     for n, value in enumerate(values):
         b.effect(f"store {value}, {b.offset(array, cell, n)}")
     return array

@@ -1,4 +1,4 @@
-"""The thread pool behind `launch`, and the routine that gives a kernel its scratch, as LLVM text.
+"""The thread pool behind `launch`, as LLVM text.
 
 A launch cuts its range into units and deals each thread a contiguous share, in that thread's slot. One
 word of the slot holds `epoch, threads, high, low` in 16 bits each. A thread claims half of what is left with
@@ -18,10 +18,9 @@ from tilewright.target.cpu import MAX_THREADS, Cpu
 UNITS_PER_THREAD = 16
 LINGER_PAUSES = 64
 SPIN_NS = 300_000
-OUT_OF_MEMORY = 2
 # Exported objects share these symbols, so the number changes whenever their layout or protocol does.
 PREFIX = "tilewright1"
-LAUNCH, INVOKE, RESET = (f"{PREFIX}_{name}" for name in ("launch", "invoke", "reset"))
+LAUNCH, RESET = f"{PREFIX}_launch", f"{PREFIX}_reset"
 
 _POOL = """
 ; word, task, context, count, units | awake, pthread, mutex, condition, the last epoch dealt
@@ -374,62 +373,6 @@ define $linkage void @$RESET() nounwind {
 }
 """
 
-_INVOKE = """
-declare i32 @posix_memalign(ptr, $size, $size)
-declare void @free(ptr)
-
-; Call a kernel. %kernel is { entry, prepare or null, bytes to allocate, offset of the state, spare block }.
-; A call takes the spare block and puts it back, so only calls that overlap in time allocate. With a
-; `prepare`, the state lives in that block too: its address goes to %state, and it is filled first.
-define $linkage i32 @$INVOKE(ptr %kernel, ptr %args, ptr %state) nounwind {
-entry:
-  %fresh = alloca ptr
-  %fields = load { ptr, ptr, $size, $size }, ptr %kernel
-  %run = extractvalue { ptr, ptr, $size, $size } %fields, 0
-  %prepare = extractvalue { ptr, ptr, $size, $size } %fields, 1
-  %bytes = extractvalue { ptr, ptr, $size, $size } %fields, 2
-  %offset = extractvalue { ptr, ptr, $size, $size } %fields, 3
-  %spare.at = getelementptr $size, ptr %kernel, $size 4
-  %none = icmp eq $size %bytes, 0
-  br i1 %none, label %bare, label %take
-bare:
-  %bare.status = call i32 %run(ptr %args, ptr null, ptr @$LAUNCH)
-  ret i32 %bare.status
-take:
-  %spare = atomicrmw xchg ptr %spare.at, ptr null acquire
-  %missing = icmp eq ptr %spare, null
-  br i1 %missing, label %allocate, label %ready
-allocate:
-  %large = icmp uge $size %bytes, 4194304
-  %alignment = select i1 %large, $size 2097152, $size 64
-  %error = call i32 @posix_memalign(ptr %fresh, $size %alignment, $size %bytes)
-  %failed = icmp ne i32 %error, 0
-  br i1 %failed, label %refuse, label %allocated
-refuse:
-  ret i32 $out_of_memory
-allocated:
-  %new = load ptr, ptr %fresh
-  $huge_pages
-  br label %ready
-ready:
-  %block = phi ptr [%spare, %take], [%new, %allocated]
-  %prepared = icmp eq ptr %prepare, null
-  br i1 %prepared, label %compute, label %fill
-fill:
-  %own.state = getelementptr i8, ptr %block, $size %offset
-  store ptr %own.state, ptr %state
-  %fill.status = call i32 %prepare(ptr %args, ptr %block, ptr @$LAUNCH)
-  br label %compute
-compute:
-  %early = phi i32 [0, %ready], [%fill.status, %fill]
-  %late = call i32 %run(ptr %args, ptr %block, ptr @$LAUNCH)
-  %other = atomicrmw xchg ptr %spare.at, ptr %block acq_rel
-  call void @free(ptr %other)
-  %status = or i32 %early, %late
-  ret i32 %status
-}
-"""
-
 _ONE_THREAD = """
 define $linkage void @$LAUNCH(ptr %task, ptr %context, i64 %count, i64 %limit) nounwind {
 entry:
@@ -481,14 +424,11 @@ place:
   call i32 @pthread_setaffinity_np(i64 %thread, i64 128, ptr %mask)
   br label %next
 out:""",
-    "huge_pages": """%advised = select i1 %large, i64 %bytes, i64 0
-  call i32 @madvise(ptr %new, i64 %advised, i32 14)""",
     "declarations": """
 declare i32 @sched_getcpu()
 declare i32 @sched_getaffinity(i32, i64, ptr)
 declare i32 @__sched_cpucount(i64, ptr)
 declare i32 @pthread_setaffinity_np(i64, i64, ptr)
-declare i32 @madvise(ptr, i64, i32)
 declare i32 @memcmp(ptr, ptr, i64)
 declare ptr @memcpy(ptr, ptr, i64)
 """,
@@ -545,7 +485,7 @@ STOP = f"{PREFIX}.stop"
 
 
 def pool_text(cpu: Cpu, standalone: bool = False) -> str:
-    """Defines LAUNCH, INVOKE and RESET. On Hexagon, LAUNCH runs everything on the caller.
+    """Defines LAUNCH and RESET. On Hexagon, LAUNCH runs everything on the caller.
 
     A `standalone` pool has weak symbols, so that all copies in a program are one. It resets itself after
     a fork, and defines STOP for a destructor to call.
@@ -553,31 +493,18 @@ def pool_text(cpu: Cpu, standalone: bool = False) -> str:
     threaded = cpu.arch in _PAUSE
     system = _LINUX if threaded and "linux" in cpu.triple else _ELSEWHERE
     first_use = "call i32 @pthread_once(ptr @$P.once, ptr @$P.watch_forks)" if standalone else ""
-    text = (_POOL + _STANDALONE * standalone if threaded else _ONE_THREAD) + _INVOKE + "$declarations"
+    text = (_POOL + _STANDALONE * standalone if threaded else _ONE_THREAD) + "$declarations"
     text = Template(text).safe_substitute(system, first_use=first_use)
     fields = enumerate(("workers", "cores", "core", "mask"), start=1)
     return Template(text).substitute(
         {name: f"getelementptr (%pool, ptr @{PREFIX}.pool, i64 0, i32 {i})" for i, name in fields},
         P=PREFIX,
         LAUNCH=LAUNCH,
-        INVOKE=INVOKE,
         RESET=RESET,
         linkage="weak" if standalone else "",
         most=MAX_THREADS,
         units=UNITS_PER_THREAD,
         linger=LINGER_PAUSES,
         spin_ns=SPIN_NS,
-        out_of_memory=OUT_OF_MEMORY,
         pause=_PAUSE.get(cpu.arch),
-        size=size_type(cpu),
     )
-
-
-def block_layout(scratch_bytes: int, state_bytes: int) -> tuple[int, int]:
-    """For INVOKE: the bytes to allocate for a call that needs this much of each, and the state's offset."""
-    offset = -(-scratch_bytes // 64) * 64 if state_bytes else scratch_bytes
-    return offset + state_bytes, offset
-
-
-def size_type(cpu: Cpu) -> str:
-    return "i32" if cpu.arch == "hexagon" else "i64"

@@ -16,7 +16,7 @@ from __future__ import annotations
 
 from string import Template
 
-from tilewright.codegen.llvm.pool import INVOKE
+from tilewright.codegen.llvm.invoke import INVOKE
 
 CALL = "tilewright_call"
 # Outputs of this size or more are aligned to a cache line, at the price of a second array object.

@@ -6,13 +6,13 @@ import operator
 from collections.abc import Callable, Iterable
 from functools import partial, reduce
 
-from tilewright.codegen.llvm import arithmetic, dots, memory
+from tilewright.codegen.llvm import arithmetic, dots, extremes, memory
 from tilewright.codegen.llvm.builder import Value, constant
 from tilewright.codegen.llvm.memory import ALL, Mask
 from tilewright.codegen.llvm.values import Values
 from tilewright.errors import BuildError
 from tilewright.ir import dtypes
-from tilewright.ir.expr import Load, Op, identity
+from tilewright.ir.expr import Expr, Load, Op, identity
 from tilewright.ir.index import Index, const
 from tilewright.lower.flat import Allocate, For, Invoke, Statement, Store, Switch
 
@@ -25,6 +25,7 @@ class Statements:
 
     def __init__(self, values: Values, outside: Callable[[Statements, For | Invoke], None]) -> None:
         self.v, self.b, self.outside = values, values.b, outside
+        self.untested: bool | None = None  # inside `extremes.watched`: which of its two runs this is
 
     def body(self, statements: Iterable[Statement]) -> None:
         for statement in statements:
@@ -149,6 +150,13 @@ class Statements:
             self.body(loop.body)
             del self.v.running[loop.var]
 
+        def run(untested: bool) -> None:
+            self.untested = untested
+            self.b.loop(start, stop, loop.writes, body)
+            self.untested = None
+
+        if self.untested is None and extremes.worth_watching(self.b, loop, self.v.registers):
+            return extremes.watched(self.b, loop.writes, run)
         self.b.loop(start, stop, loop.writes, body)
 
     def switch(self, switch: Switch) -> None:
@@ -236,6 +244,8 @@ class Statements:
         if not store.reducer:
             return self.v.value(value)
         assert old is not None
+        if self.untested:
+            return extremes.untested(b, store.reducer, old, self.term(value))
         if (
             store.reducer == "add"
             and isinstance(value, Op)
@@ -243,4 +253,16 @@ class Statements:
             and dtypes.is_float(value.dtype)
         ):
             return b.intrinsic("fmuladd", *map(self.v.value, value.args), old)
-        return arithmetic.operate(b, store.reducer, value.dtype, old, self.v.value(value))
+        return arithmetic.operate(b, store.reducer, value.dtype, old, self.term(value))
+
+    def term(self, e: Expr) -> Value:
+        """A reduction's term. On Zen the reducer fills the adders, so the idle multipliers take a sum."""
+        match e:
+            case Op("abs", (inner,), dtype):
+                return arithmetic.operate(self.b, "abs", dtype, self.term(inner))
+            case Op("add" | "sub" as name, (Load() as x, Load() as y), "float32" | "float64"):
+                if self.b.cpu.has_separate_adders and max(self.v.value(x).lanes, self.v.value(y).lanes) >= 4:
+                    return arithmetic.add_by_multiplier(
+                        self.b, self.v.value(x), self.v.value(y), name == "sub"
+                    )
+        return self.v.value(e)

@@ -15,18 +15,15 @@ if TYPE_CHECKING:
 
 
 def load_onnx(
-    model: str | os.PathLike[str] | ModelProto,
-    shapes: Mapping[str, Sequence[int]] | None = None,
-    winograd: bool = True,
+    model: str | os.PathLike[str] | ModelProto, shapes: Mapping[str, Sequence[int]] | None = None
 ) -> IRModule:
     """A model as a module of fused functions. `shapes` fixes the inputs' open dimensions.
 
-    Inputs that share a named dimension need it given only once. Without `winograd`, every convolution is
-    a direct sum, so a NaN or an infinity reaches only the outputs whose windows hold it.
+    Inputs that share a named dimension need it given only once.
     """
     if importlib.util.find_spec("onnx") is None:
-        raise ProgramError("ONNX models need the onnx package: pip install 'tilewright[onnx]'")
+        raise ProgramError("ONNX models need the onnx package: pip install onnx")
     from tilewright.frontend.onnx.convert import convert
     from tilewright.frontend.onnx.model import read
 
-    return convert(read(model), shapes or {}, winograd)
+    return convert(read(model), shapes or {})

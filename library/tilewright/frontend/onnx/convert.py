@@ -19,6 +19,7 @@ from tilewright.frontend.graph.assemble import assemble
 from tilewright.frontend.onnx import elementwise, layers, movement  # noqa: F401  (each fills OPERATORS)
 from tilewright.frontend.onnx.model import inputs
 from tilewright.frontend.onnx.node import OPERATORS, Array, Constants, Datum, Node
+from tilewright.frontend.onnx.pooling import pooled
 from tilewright.frontend.tensor import Tensor
 from tilewright.ir import dtypes
 from tilewright.ir.module import IRModule
@@ -50,8 +51,8 @@ Scope = MutableMapping[str, Datum | _Lost]
 Opsets = Mapping[str, int]
 
 
-def convert(model: ModelProto, shapes: Mapping[str, Sequence[int]], winograd: bool) -> IRModule:
-    walker, given = _Walker(model, winograd), inputs(model.graph, shapes)
+def convert(model: ModelProto, shapes: Mapping[str, Sequence[int]]) -> IRModule:
+    walker, given = _Walker(model), inputs(model.graph, shapes)
     results = walker.graph(model.graph, dict(given), _opsets(model), 0)
     if walker.unsupported:
         lines = [
@@ -98,9 +99,10 @@ def _array(tensor: onnx.TensorProto) -> Array:
 
 
 class _Walker:
-    def __init__(self, model: ModelProto, winograd: bool) -> None:
+    def __init__(self, model: ModelProto) -> None:
         self.functions = {(f.domain, f.name, f.overload): f for f in model.functions}
-        self.constants, self.winograd = Constants(), winograd
+        self.constants = Constants()
+        self.pooled: set[str] = set()
         self.unsupported: dict[str, list[str]] = {}
         self.count = 0
 
@@ -119,6 +121,7 @@ class _Walker:
             if any(name in uses for name in node.output if name):
                 uses.update(_uses(node))
                 live.append(node)
+        self.pooled = self.pooled if depth else pooled(live, outputs, scope)
         for node in _fold_batch_norms(live[::-1], uses, scope):
             label = repr(node.name) if node.name else f"the node that makes {node.output[0]!r}"
             try:
@@ -164,7 +167,7 @@ class _Walker:
             body = _definition(schema, node, known, opsets[""])
             defaults = [a.default_value for a in schema.attributes.values() if a.default_value.type]
             return self.call(body, node, given, {**opsets, **_opsets(body)}, depth, defaults)
-        seen = Node(node, schema, known, self.constants, self.winograd)
+        seen = Node(node, schema, known, self.constants, not depth and node.output[0] in self.pooled)
         results = OPERATORS[op](seen)
         if ignored := seen.ignored():
             raise ProgramError(f"its {ignored[0]} is not supported")

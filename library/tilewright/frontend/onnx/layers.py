@@ -62,7 +62,7 @@ def _window(node: Node, size: Sequence[int]) -> nn.Window:
 def _conv(node: Node) -> Tensor:
     x, w, known, groups = node[0], node[1], node.datum(1), node.get("group")
     window = _window(node, w.shape[2:])
-    allowed = node.winograd and groups == 1
+    allowed = node.pooled and groups == 1  # Winograd's method spreads a NaN over its tile
     if allowed and isinstance(known, np.ndarray) and (tile := winograd.best_tile(x, known, window)):
         y = winograd.conv(x, known, window, tile, lambda array: node.constants.tensor(array, w.name))
     else:

@@ -59,7 +59,10 @@ class Constants:
 
 
 class Node:
-    """It notes what its operator asks for, so that an input or attribute that is ignored can be refused."""
+    """It notes what its operator asks for, so that an input or attribute that is ignored can be refused.
+
+    `pooled` says that the model's outputs see all the positions of its result together.
+    """
 
     def __init__(
         self,
@@ -67,9 +70,9 @@ class Node:
         schema: Any,
         inputs: Sequence[Datum | None],
         constants: Constants,
-        winograd: bool,
+        pooled: bool,
     ) -> None:
-        self.proto, self.inputs, self.constants, self.winograd = proto, inputs, constants, winograd
+        self.proto, self.inputs, self.constants, self.pooled = proto, inputs, constants, pooled
         self.op, self.version, self.stage = proto.op_type, schema.since_version, proto.op_type.lower()
         self.defaults = {
             k: _value(a.default_value) for k, a in schema.attributes.items() if a.default_value.type

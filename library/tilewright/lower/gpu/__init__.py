@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from tilewright.errors import BuildError
 from tilewright.ir.expr import Buffer
 from tilewright.ir.index import Var
+from tilewright.ir.module import unplaced
 from tilewright.ir.program import Block, Call, Loop, PrimFunc, leaves
 from tilewright.lower import lower
 from tilewright.lower.allocation import places
@@ -38,7 +39,6 @@ class GpuFunc:
 
 def between_calls(func: PrimFunc) -> Iterator[Call | PrimFunc]:
     """The calls, and each run of nests between them as a function of what it shares with the rest."""
-    attrs = {key: value for key, value in func.attrs.items() if key != "vdevice"}
     for calls, group in itertools.groupby(func.body, lambda node: isinstance(node, Call)):
         nodes = tuple(group)
         if calls:
@@ -47,7 +47,7 @@ def between_calls(func: PrimFunc) -> Iterator[Call | PrimFunc]:
         inside = {leaf: (*leaf.reads, *leaf.writes) for leaf, _ in leaves(nodes)}
         others = (b for leaf, _ in func.leaves if leaf not in inside for b in (*leaf.reads, *leaf.writes))
         seen, used = {*func.params, *others}, dict.fromkeys(itertools.chain(*inside.values()))
-        yield replace(func, params=tuple(b for b in used if b in seen), body=nodes, attrs=attrs)
+        yield replace(unplaced(func), params=tuple(b for b in used if b in seen), body=nodes)
 
 
 def lower_gpu(func: PrimFunc, gpu: Gpu, scope: str = "global") -> GpuFunc:

@@ -7,6 +7,7 @@ import math
 from typing import NamedTuple
 
 from tilewright.ir import dtypes
+from tilewright.ir.expr import Buffer
 from tilewright.ir.index import ZERO, Var
 from tilewright.ir.program import Call, Definition, PrimFunc
 from tilewright.schedule import regions
@@ -83,6 +84,7 @@ def _slabs(names: tuple[str, ...], chain: tuple[_Same, ...], cpu: Cpu) -> Slabs:
     ]
     costs: dict[tuple[int, ...], float] = {(NONE, 0, 0): sum(apart) / cpu.threads}
     members: dict[tuple[int, ...], list[str]] = {(NONE, 0, 0): []}
+    light, made = not any(map(stages.is_contraction, definitions)), {d.buffer for d in definitions}
     cuts = [
         (axis, lead)
         for axis in range(len(shape))
@@ -101,6 +103,12 @@ def _slabs(names: tuple[str, ...], chain: tuple[_Same, ...], cpu: Cpu) -> Slabs:
             )
             speed = math.inf if held < cpu.l1 * 0.7 else NEAR_BYTES if held < cpu.l2 * 0.6 else FAR_BYTES
             total = count * held * 2 / speed + sum(apart[n] for n in range(len(chain)) if n not in needed)
+            if light:  # this slab's inputs, and the next one's, pass through the cache too
+                boxes = {b: box for n in needed for b, box in _reads(definitions[n], needed[n]).items()}
+                passing = sum(
+                    2 * math.prod(box) * dtypes.itemsize(b.dtype) for b, box in boxes.items() if b not in made
+                )
+                total += count * passing * max(0, math.log2((held + passing) / cpu.l1)) / NEAR_BYTES
             for n, box in needed.items():
                 definition = definitions[n]
                 width = next((e for e, full in zip(box[::-1], definition.buffer.shape[::-1]) if full > 1), 1)
@@ -128,7 +136,7 @@ def _sizes(extent: int, unit: int) -> set[int]:
     return {min(extent, unit * ceil_div(units, ceil_div(units, size))) for size in SLAB_SIZES if extent > 1}
 
 
-def _reads(definition: Definition, box: tuple[int, ...]) -> dict[object, tuple[int, ...]]:
+def _reads(definition: Definition, box: tuple[int, ...]) -> dict[Buffer, tuple[int, ...]]:
     """The extents of each buffer that one box of a definition reads."""
     inner = {axis: Var("inner", extent) for axis, extent in zip(definition.spatial, box)}
     outer = {
@@ -137,7 +145,7 @@ def _reads(definition: Definition, box: tuple[int, ...]) -> dict[object, tuple[i
     }
     values = {axis: outer[axis] + var.index for axis, var in inner.items()}
     running = frozenset((*inner.values(), *definition.reduce))
-    found: dict[object, tuple[int, ...]] = {}
+    found: dict[Buffer, tuple[int, ...]] = {}
     for buffer in definition.reads:
         at = [[e.substitute(values) for e in load.at] for load in definition.loads if load.buffer is buffer]
         found[buffer] = tuple(extent for _, extent in regions.box(at, running, buffer.shape))

@@ -17,6 +17,7 @@ from tilewright.target.cpu import Cpu
 
 LATENCY = 7  # instructions that could issue while one accumulator is updated
 HORIZONTAL_COST = 7
+SCATTER_COST = 40
 MAX_VECTORS = 8
 MAX_ROWS = 16
 MAX_WINDOW = 16
@@ -37,7 +38,6 @@ class Reduction(NamedTuple):
     cpu: Cpu
     threads: int
     dotted: bool  # each lane sums a few terms at a time, so the lanes must be spatial
-    paired: bool  # two terms at a time share the test for NaN that a float minimum or maximum needs
 
     def window(self, tile: Tile, n: int) -> int:
         """The short reduce axis, if any, along which vector load `n` meets what the tile's next row loads."""
@@ -127,15 +127,15 @@ def _tile_cost(r: Reduction, tile: Tile) -> float:
             cost *= (tile.rows + r.axes[window].extent - 1) / (tile.rows * r.axes[window].extent)
         loads += cost * math.prod(step if move else count for step, count, move in zip(steps, counts, moves))
         live += [operands] * (operands < accumulators)
-    operands = min(live, default=0) * (3 if r.paired else 1)
-    spare = r.cpu.registers - accumulators - kept - operands - 1 - min(r.operations - 1, 6)
+    spare = r.cpu.registers - accumulators - kept - min(live, default=0) - 1 - min(r.operations - 1, 6)
     if spare < 0 and accumulators > 1:
         return math.inf
     results = math.prod(step for step, axis in zip(steps, r.axes) if not axis.reduces)
-    stored: float = 1 if vector.strides[-1] == 1 else TRANSPOSE_COST + 3
+    together = tile.rows if tile.row != NONE and r.axes[tile.row].strides[-1] == 1 else 1
     if vector.reduces:  # consecutive results share their shuffles
-        together = tile.rows if tile.row != NONE and r.axes[tile.row].strides[-1] == 1 else 1
         stored = HORIZONTAL_COST * (0.4 + 0.6 / together) + tile.vectors
+    else:
+        stored = 1 if vector.strides[-1] == 1 else TRANSPOSE_COST + 3 if together > 1 else SCATTER_COST
     if tile.row != NONE and not vector.reduces:  # each row of a tile is a stream of its own
         gap = abs(r.axes[tile.row].strides[-1] or 0) * r.sizes[-1]
         stored += tile.rows * tile.planes * (0.25 if gap > 512 else 0.1) * (1 + (counts[tile.vector] > 1))

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tilewright.codegen.llvm.values import MAX_SHUFFLED_STRIDE
 from tilewright.ir.expr import Buffer, Holds, IndexValue
 from tilewright.ir.index import Div, Index, Min, Mod, Var, atom_index, flatten, linear
 from tilewright.ir.program import Block, PrimFunc
@@ -16,7 +17,6 @@ from tilewright.space import stages
 from tilewright.target.cpu import Cpu
 
 TASKS_PER_THREAD = 8
-MAX_SHUFFLED_STRIDE = 4
 
 
 class Axis(NamedTuple):

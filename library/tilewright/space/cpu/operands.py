@@ -96,7 +96,9 @@ def _packing(t: Tiling, n: int, load: Load) -> tuple[int, float]:
     if t.dot or (constant and t.heavy):
         return axis, math.inf
     if vector.strides[n] != 1:
-        return axis, 50 if t.heavy or constant or reuse > 2 else 0.6
+        return axis, 50 if t.heavy or constant or reuse > 2 else 0.6 if shape.axes[
+            t.roles.deepest
+        ].extent <= 8 else 2
     width = min(vector.extent, sizes[axis]) * shape.sizes[n]
     if constant:
         return axis, 20

@@ -22,6 +22,7 @@ from tilewright.space.parts import Context, Postproc, ScheduleRule
 PARALLEL_WORK = 250_000
 MAX_COPIES = 1024
 MIN_PREFETCHED = 256 << 10
+MAX_AHEAD = 8192  # elements; what is fetched further ahead leaves L1 before its use
 
 
 def _threads(context: Context, sch: Schedule, label: str, work: int) -> int:
@@ -170,7 +171,10 @@ def _prefetch(sch: Schedule, label: str, chain: list[str], loops: list[LoopRV]) 
             ahead = flatten(place_in(host, param) or (), param.shape).coefficient(steps[-1])
             if ahead:
                 hints.setdefault(host.name, []).append((n, 0 if param is blocks[0].buffer else ahead))
-    wanted = sch.choose(f"{label}.prefetch", ("none", "inputs", "all"), (1, 1, 1.5)) if hints else "none"
+    far = any(ahead > MAX_AHEAD for found in hints.values() for _, ahead in found)
+    wanted = (
+        sch.choose(f"{label}.prefetch", ("none", "inputs", "all"), (1 + far, 1, 1.5)) if hints else "none"
+    )
     for name, found in hints.items() if wanted != "none" else ():
         if found := [hint for hint in found if hint[1] or wanted == "all"]:
             sch.annotate(sch.get_block(name), "prefetch", found)

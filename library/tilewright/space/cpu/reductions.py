@@ -58,18 +58,16 @@ class Tiling:
             for load in loads
         ]
         cost = max(1, stages.operations(definition.value) - stages.has_borders(definition))
-        paired = definition.reducer in ("min", "max") and dtypes.is_float(definition.buffer.dtype)
         self.shape = Reduction(
             nest.axes,
             tuple(sizes),
             tuple(packable),
             tuple(constant),
-            1 if self.dot else cost + paired,
+            1 if self.dot else cost + (definition.reducer != "add"),
             nest.lanes,
             nest.cpu,
             threads,
             bool(self.dot),
-            paired and nest.cpu.arch == "x86_64",
         )
         row, compute = estimates.tiles(self.shape).draw(self.sch, label, Tile._fields)
         self.tile = Tile(*row)
@@ -150,8 +148,7 @@ class Tiling:
         copies = [loop for n, loops in within.items() if n != tile.vector for loop in loops]
         if nest.axes[tile.vector].reduces:  # what the inner loop loads stays in registers
             copies.sort(key=extent_of, reverse=True)
-        static = copies + unrolled if self.shape.paired and self.heavy else unrolled + copies
-        innermost = [*static, *within[tile.vector], *(self.dotted or ())[:1]]
+        innermost = [*unrolled, *copies, *within[tile.vector], *(self.dotted or ())[:1]]
         nest.arrange(*self.tasks, *self.outer_passes, *self.middle, *serial, *innermost)
         if self.dotted:
             sch.tensorize(*self.dotted)
@@ -173,12 +170,10 @@ class Tiling:
         options, steps = {1: 1.0}, 1
         for loop in reversed(loops):
             if extent_of(loop) > 8 and var_of(loop) not in self.windows:
-                if steps == 1 and self.shape.paired and not self.shape.axes[tile.vector].reduces:
-                    options[2] = 4
-                elif extent_of(loop) % 2 == 0 and steps * updates <= 32 and self.heavy:
+                if extent_of(loop) % 2 == 0 and steps * updates <= 32 and self.heavy:
                     options[steps * 2] = 0.5
                 break
-            if (steps := steps * extent_of(loop)) * updates > MAX_UNROLLED_UPDATES:
+            if (steps := steps * extent_of(loop)) * updates > MAX_UNROLLED_UPDATES or self._spills(loop):
                 break
             options[steps] = 1 + len(options) / 4
         wanted = self.decide("unroll", options)
@@ -188,6 +183,19 @@ class Tiling:
             stays, goes = self.nest.split(last, wanted)
             serial, unrolled, wanted = serial + stays, goes + unrolled, wanted // extent_of(goes[0])
         return serial, unrolled
+
+    def _spills(self, loop: LoopRV) -> bool:
+        """Whether unrolled steps of `loop` would share a broadcast for each row, with no registers for them."""
+        tile, axes = self.tile, self.shape.axes
+        held = tile.vectors * (tile.rows * tile.planes + 1) + tile.rows * tile.planes
+        if tile.row == NONE or held <= self.shape.cpu.registers or var_of(loop) not in self.vars:
+            return False
+        window = axes[self.vars.index(var_of(loop))]
+        strides = zip(axes[tile.vector].strides, axes[tile.row].strides, window.strides)
+        return any(
+            lane == 0 and row and step and row in range(0, step * window.extent, step)
+            for lane, row, step in strides
+        )
 
     def _finish(self) -> None:
         """Run the epilogue on each finished tile. A result that lanes would scatter goes through a copy.
