@@ -185,7 +185,7 @@ class Tiling:
         return serial, unrolled
 
     def _spills(self, loop: LoopRV) -> bool:
-        """Whether unrolled steps of `loop` would share a broadcast for each row, with no registers for them."""
+        """Whether unrolled steps of `loop` would share each row's broadcast, with no registers to spare."""
         tile, axes = self.tile, self.shape.axes
         held = tile.vectors * (tile.rows * tile.planes + 1) + tile.rows * tile.planes
         if tile.row == NONE or held <= self.shape.cpu.registers or var_of(loop) not in self.vars:
