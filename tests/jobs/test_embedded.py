@@ -1,5 +1,6 @@
 """The command on its private Ray cluster, as a user runs it: to the end, interrupted, killed and resumed."""
 
+import json
 import os
 import pty
 import re
@@ -11,7 +12,7 @@ import threading
 import pandas as pd
 
 import tilewright as tw
-from support import needs
+from support import ROOT, needs
 
 
 def rows(store):
@@ -107,3 +108,17 @@ def test_a_job_survives_ctrl_c_and_sigkill_and_resumes_without_its_file(
     assert {run: fields["status"] for run, fields in mlflow_runs(store).items()} == dict.fromkeys(
         run_ids, "FINISHED"
     )
+
+
+def test_a_job_without_a_baseline_measures_only_the_users_rule(tmp_path, command):
+    shutil.copy(ROOT / "examples" / "search_parts.py", tmp_path)
+    workloads = 'trials = 6\nworkloads = ["matmul:m=48,n=64,k=32"]\n'
+    search = '[search]\nrules = ["search_parts:TileAndVectorize"]\nbaseline = false'
+    for text in (workloads, workloads + search):
+        (tmp_path / "job.toml").write_text(text)
+        log = (tune := command("tune", tmp_path / "job.toml")).finish()
+        assert tune.returncode == 0, log
+    own = rows(tmp_path / "runs").sort_values("created_at").tail(6)
+    assert own.job_id.nunique() == 1 and not own.is_default.any()
+    assert all("rows" in json.loads(decisions) for decisions in own.decisions)
+    assert "matmul_m48_n64_k32" in command("compare").finish()

@@ -32,9 +32,9 @@ def latency(decisions):
     return 1 + sum(abs(decisions.get(f"k{n}", 0) - ideal) for n, ideal in enumerate(IDEAL)) / 5
 
 
-def make(rule=None, seed=0, history=(), neighbours=(), baseline=False, **parts):
-    parts = SearchParts(**{"rules": [rule or Knobs()], "postprocs": [], "cost_model": CostModel()} | parts)
-    return Generator(FUNC, "llvm", parts, seed, history, neighbours, baseline)
+def make(rule=None, seed=0, history=(), neighbours=(), **parts):
+    parts = SearchParts(**{"rules": [rule or Knobs()], "postprocs": [], "baseline": False} | parts)
+    return Generator(FUNC, "llvm", parts, seed, history, neighbours)
 
 
 def run(generator, count, timing=latency):
@@ -138,6 +138,19 @@ def test_stored_trials_are_learnt_from_and_never_repeated():
     assert generator.best_s == pytest.approx(min(t.latency_s for t in stored))
     after, _ = run(generator, 100)
     assert len({c.trace for c in before + after}) == len(before + after) == 36
+
+
+def test_a_small_space_ends_as_soon_as_its_options_are_taken():
+    class Counted(Knobs):
+        calls = 0
+
+        def apply(self, sch, block):
+            Counted.calls += 1
+            return super().apply(sch, block)
+
+    generator = make(Counted(1, 3))
+    assert len(run(generator, 100)[0]) == 3
+    assert generator.exhausted and Counted.calls < 50
 
 
 def test_a_postproc_that_rejects_everything_is_named():

@@ -8,7 +8,6 @@ import pytest
 
 import tilewright as tw
 from tilewright.runtime.runner import Measurement
-from tilewright.search import CostModel
 from tilewright.search.generator import Generator, SearchParts
 from tilewright.search.session import Session, Tuning
 from tilewright.search.tasks import Task
@@ -62,10 +61,8 @@ class Machine:
 
 
 def search(monkeypatch, machine, seconds, calls=(1,)):
-    parts = SearchParts(space=knobs, postprocs=[], cost_model=CostModel)
-    tunings = [
-        Tuning(Task(FUNC, ("f",), n), "", Generator(FUNC, "llvm", parts, baseline=False)) for n in calls
-    ]
+    parts = SearchParts(space=knobs, postprocs=[], baseline=False)
+    tunings = [Tuning(Task(FUNC, ("f",), n), "", Generator(FUNC, "llvm", parts)) for n in calls]
     with monkeypatch.context() as patch:
         patch.setattr(time, "monotonic", lambda: machine.now)
         Session(machine, machine, seconds, None, 0.0).run(tunings, relinked=False)

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
+
+from tilewright.ir.dtypes import itemsize
 
 if TYPE_CHECKING:
     from tilewright.codegen.plan import Plan
@@ -16,6 +19,10 @@ class Param:
     dtype: str
     is_output: bool
     constant: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * itemsize(self.dtype)
 
 
 @dataclass(frozen=True)

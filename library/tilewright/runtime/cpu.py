@@ -79,8 +79,8 @@ def require_runnable(target: Target) -> None:
     host, wanted = host_cpu(), target.cpu
     if not host.runs(wanted):
         raise TargetError(
-            f"code for {target} needs {host.lacks(wanted)}, which this machine ({host.name}, {host.triple}) "
-            "lacks. Build for 'llvm' to run here, or export the kernel"
+            f"code for {target} cannot run here: this CPU ({host.name}) {host.shortfall(wanted)}. "
+            "Build for 'llvm' to run here, or export the kernel"
         )
 
 
@@ -133,7 +133,7 @@ class CpuKernel:
         for (slot, p), shape, dtype in zip(free, shapes, dtypes):
             flags = shim.C_CONTIGUOUS | shim.ALIGNED | shim.WRITEABLE * p.is_output
             words += [slot, p.is_output, id(dtype.type), id(dtype), len(shape), shape.ctypes.data]
-            words += [int(shape.prod()) * dtype.itemsize, flags]
+            words += [p.nbytes, flags]
         self._table = np.array(words, np.int64).tobytes()
         self._memory = library, dict(bound), state, block, args, record, shapes, dtypes
         self.call = self.shortcut(lambda *values: NotImplemented)

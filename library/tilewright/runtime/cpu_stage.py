@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -11,27 +10,24 @@ from itertools import repeat, starmap
 import numpy as np
 
 from tilewright.codegen.binary import Binary, Param
-from tilewright.ir.dtypes import itemsize, numpy_dtype
+from tilewright.ir.dtypes import numpy_dtype
 from tilewright.runtime.arguments import Array
 from tilewright.runtime.cpu import CpuKernel
-from tilewright.runtime.device import StrayWrite
+from tilewright.runtime.device import GUARD_BYTE, GUARD_BYTES, NAN_BYTE, StrayWrite
 
-_GUARD_BYTES = 4096
 # malloc, and so NumPy, aligns to 16 bytes. Timing on anything better would flatter a kernel.
 _AS_NUMPY_ALIGNS = 16
-# The first is NaN in every float type, so that a stray read shows. The second shows a stray `+=` too.
-_NAN_BYTE, _GUARD_BYTE = 0xFF, 0xA5
 
 
 class _Guarded:
     """`size` bytes that start `offset` past a cache line, with a guard zone on each side."""
 
     def __init__(self, name: str, size: int, offset: int, guard: int) -> None:
-        raw = np.empty(size + 2 * _GUARD_BYTES + 128, np.uint8)
+        raw = np.empty(size + 2 * GUARD_BYTES + 128, np.uint8)
         start = (offset - raw.ctypes.data) % 64
-        self.whole = raw[start : start + -(-size // 8) * 8 + 2 * _GUARD_BYTES]
-        self.name, self.data = name, self.whole[_GUARD_BYTES : _GUARD_BYTES + size]
-        self.zones = self.whole[:_GUARD_BYTES], self.whole[_GUARD_BYTES + size :]
+        self.whole = raw[start : start + -(-size // 8) * 8 + 2 * GUARD_BYTES]
+        self.name, self.data = name, self.whole[GUARD_BYTES : GUARD_BYTES + size]
+        self.zones = self.whole[:GUARD_BYTES], self.whole[GUARD_BYTES + size :]
         self.guard = bytes([guard])
         for zone in self.zones:
             zone.fill(guard)
@@ -54,9 +50,8 @@ class CpuStage:
         self.arrays: list[Array] = []
         given = iter(inputs)
         for p in params:
-            size = math.prod(p.shape) * itemsize(p.dtype)
             offset = 0 if p.constant else _AS_NUMPY_ALIGNS
-            buffer = _Guarded(p.name, size, offset, _GUARD_BYTE if p.is_output else _NAN_BYTE)
+            buffer = _Guarded(p.name, p.nbytes, offset, GUARD_BYTE if p.is_output else NAN_BYTE)
             array = buffer.data.view(numpy_dtype(p.dtype)).reshape(p.shape)
             if not p.is_output:
                 array[...] = next(given)
@@ -81,9 +76,9 @@ class CpuTrial:
         self.__call__ = CpuKernel(binary, {p.name: a for p, a in pairs if p.constant}, self._allocate).call
 
     def _allocate(self, size: int) -> Array:
-        self._buffers.append(buffer := _Guarded("its scratch", size, 0, _GUARD_BYTE))
-        buffer.data.fill(_NAN_BYTE)
-        return buffer.whole[_GUARD_BYTES:]
+        self._buffers.append(buffer := _Guarded("its scratch", size, 0, GUARD_BYTE))
+        buffer.data.fill(NAN_BYTE)
+        return buffer.whole[GUARD_BYTES:]
 
     def run(self, poison: Sequence[Array]) -> tuple[Sequence[Array], float]:
         for output, values in zip(self._outputs, poison):

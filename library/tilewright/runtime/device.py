@@ -10,6 +10,10 @@ from tilewright.errors import TilewrightError
 from tilewright.runtime.arguments import Array
 from tilewright.target import Target
 
+GUARD_BYTES = 4096  # on each side of a staged buffer
+# The first is NaN in every float type, so that a stray read shows. The second shows a stray `+=` too.
+NAN_BYTE, GUARD_BYTE = 0xFF, 0xA5
+
 
 class StrayWrite(TilewrightError):
     """A candidate wrote where it must not."""

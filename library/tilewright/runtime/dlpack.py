@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import ctypes
-import math
 from dataclasses import dataclass
 from typing import Any
 
 from tilewright.codegen.binary import Param
-from tilewright.ir.dtypes import BITS, itemsize
+from tilewright.ir.dtypes import BITS
 from tilewright.ir.index import strides
 from tilewright.lower.gpu.statements import VECTOR_BYTES
 from tilewright.runtime.arguments import ArgumentError, capsule_address
@@ -63,4 +62,4 @@ def borrow(param: Param, value: Any) -> Borrowed:
         raise ArgumentError(
             f"{param.name!r} is on the GPU, so it must be dense and aligned to {VECTOR_BYTES} bytes"
         )
-    return Borrowed(param, address, math.prod(shape) * itemsize(dtype), capsule)
+    return Borrowed(param, address, param.nbytes, capsule)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -13,7 +12,7 @@ import numpy as np
 
 from tilewright.codegen.binary import Binary, Param
 from tilewright.codegen.plan import Copy, HostCall, Launch, Plan, Slot, Unit
-from tilewright.ir.dtypes import itemsize, numpy_dtype
+from tilewright.ir.dtypes import numpy_dtype
 from tilewright.runtime import dlpack
 from tilewright.runtime.arguments import (
     ArgumentError,
@@ -34,10 +33,6 @@ if TYPE_CHECKING:
 
 def as_bytes(array: Array) -> Array:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-
-
-def size_of(param: Param) -> int:
-    return math.prod(param.shape) * itemsize(param.dtype)
 
 
 class GpuDevice:

@@ -12,13 +12,9 @@ from tilewright.codegen.plan import Launch, Slot
 from tilewright.errors import BuildError
 from tilewright.ir.dtypes import numpy_dtype
 from tilewright.runtime.arguments import Array
-from tilewright.runtime.device import StrayWrite
+from tilewright.runtime.device import GUARD_BYTE, GUARD_BYTES, NAN_BYTE, StrayWrite
 from tilewright.runtime.driver import Driver
-from tilewright.runtime.gpu import Program, as_bytes, size_of
-
-_GUARD_BYTES = 4096
-# The first is NaN in every float type, so that a stray read shows. The second shows a stray `+=` too.
-_NAN_BYTE, _GUARD_BYTE = 0xFF, 0xA5
+from tilewright.runtime.gpu import Program, as_bytes
 
 
 class _Guarded:
@@ -26,22 +22,22 @@ class _Guarded:
 
     def __init__(self, driver: Driver, name: str, size: int, sealed: Array | None = None) -> None:
         self.driver, self.name, self.size, self.sealed = driver, name, size, sealed
-        self.guard = _GUARD_BYTE if sealed is None else _NAN_BYTE
-        start = np.full(size + 2 * _GUARD_BYTES, self.guard, np.uint8)
-        start[_GUARD_BYTES:-_GUARD_BYTES] = _NAN_BYTE if sealed is None else sealed
+        self.guard = GUARD_BYTE if sealed is None else NAN_BYTE
+        start = np.full(size + 2 * GUARD_BYTES, self.guard, np.uint8)
+        start[GUARD_BYTES:-GUARD_BYTES] = NAN_BYTE if sealed is None else sealed
         self.whole = driver.allocate(Slot(0, start.size))
         driver.upload(self.whole, start)
-        self.memory = driver.part(self.whole, _GUARD_BYTES, size)
+        self.memory = driver.part(self.whole, GUARD_BYTES, size)
 
     def inspect(self) -> None:
-        self.driver.download(self.whole, found := np.empty(self.size + 2 * _GUARD_BYTES, np.uint8))
+        self.driver.download(self.whole, found := np.empty(self.size + 2 * GUARD_BYTES, np.uint8))
         for zone, where in (
-            (found[:_GUARD_BYTES], "before the start"),
-            (found[-_GUARD_BYTES:], "past the end"),
+            (found[:GUARD_BYTES], "before the start"),
+            (found[-GUARD_BYTES:], "past the end"),
         ):
             if (zone != self.guard).any():
                 raise StrayWrite(f"it wrote {where} of {self.name}")
-        if self.sealed is not None and not np.array_equal(found[_GUARD_BYTES:-_GUARD_BYTES], self.sealed):
+        if self.sealed is not None and not np.array_equal(found[GUARD_BYTES:-GUARD_BYTES], self.sealed):
             raise StrayWrite(f"it changed its input {self.name}")
 
 
@@ -51,7 +47,7 @@ class GpuStage:
         given = map(as_bytes, inputs)
         with driver.current():
             self.buffers = [
-                _Guarded(driver, p.name, size_of(p), None if p.is_output else next(given)) for p in params
+                _Guarded(driver, p.name, p.nbytes, None if p.is_output else next(given)) for p in params
             ]
 
     def load(self, binary: Binary) -> GpuTrial:
@@ -75,7 +71,7 @@ class GpuTrial:
         for n, slot in enumerate(plan.slots):
             if slot.image or slot.unit is None:
                 program.memory[n], sealed = program.allocate(n), staged[n].sealed if n in staged else None
-                program.write(n, np.full(slot.nbytes, _NAN_BYTE, np.uint8) if sealed is None else sealed)
+                program.write(n, np.full(slot.nbytes, NAN_BYTE, np.uint8) if sealed is None else sealed)
                 continue
             if n not in staged:
                 self.buffers.append(_Guarded(self.driver, "its scratch", slot.nbytes))

@@ -161,6 +161,8 @@ class Trace:
 
         `decision_provider(instruction, inputs, attrs, decision)` gives the decision to use, or None to draw.
         """
+        if not hasattr(sch, "transaction"):
+            raise TypeError(f"a trace applies to a tw.Schedule(func), not to a {type(sch).__name__}")
         values: dict[int, RV] = {}
         with sch.transaction():
             for step in self._steps(remove_postproc):
@@ -238,6 +240,8 @@ class Trace:
         """Read what `json.loads` gave for our own or MetaSchedule's trace."""
         _check_size(data)
         match data:
+            case str() | bytes():
+                raise ScheduleError("a trace is read from what json.loads gives, not from text")
             case [[*rows], [*decisions]] if len(rows) <= MAX_INSTRUCTIONS:
                 pass
             case _:

@@ -53,6 +53,7 @@ DEFAULT = "default"
 _FINALISTS = 8
 _POPULATION = 24
 _MAX_BARREN = 250
+_MAX_CHARTED = 256
 _MAX_SAME_BINARIES = 48
 _MAX_NEIGHBOURS = 8
 _NOISE = 0.02
@@ -65,8 +66,7 @@ class _Discarded(Exception):
 class Generator:
     """`func` may be script text. `history` holds stored trials of this computation on this target: they are
     learnt from and never proposed again. `neighbours` holds traces (JSON text) or named decisions that did
-    well on nearby shapes, best first: they are proposed right after the default schedule, which comes first
-    unless `baseline` is false.
+    well on nearby shapes, best first: they are proposed right after the default schedule.
 
     Whatever a user's part raises during the search becomes a candidate with an `error`.
     """
@@ -82,7 +82,6 @@ class Generator:
         seed: int = 0,
         history: Iterable[Trial] = (),
         neighbours: Iterable[str | Decisions] = (),
-        baseline: bool = True,
     ) -> None:
         from tilewright import parse
 
@@ -102,13 +101,14 @@ class Generator:
         self._pending: dict[int, Member] = {}
         self._members: dict[int, Member] = {}
         self._faults: list[Candidate] = []
+        self._taken: dict[tuple[object, ...], bool] | None = {}  # each option seen, by what led to it
         self._same_binaries = 0
         self._record = math.inf
         self._remember(history)
         warm = [
             Proposal(_decisions(near), "warm", True) for near in itertools.islice(neighbours, _MAX_NEIGHBOURS)
         ]
-        first = [Proposal({}, DEFAULT)] * baseline
+        first = [Proposal({}, DEFAULT)] * own.baseline
         self._proposals: Iterator[object] = iter([*first, *warm, Proposal({}, "greedy", True)])
 
     def ask(self, count: int, seconds: float | None = None, progress: float | None = None) -> list[Candidate]:
@@ -130,7 +130,7 @@ class Generator:
             if candidate is not None:
                 found.append(candidate)
                 search.barren = 0
-            elif search.barren >= _MAX_BARREN:
+            elif search.barren >= (8 if self._taken and all(self._taken.values()) else _MAX_BARREN):
                 self.exhausted = self.discards() or "every schedule in the space has been tried"
         return found
 
@@ -270,10 +270,22 @@ class Generator:
         if self._in_space(proposal.origin):
             if search.is_new(decisions):
                 search.recent.append(trace)
+                self._chart(trace)
             search.tried.add(decisions_key(decisions))
             if proposal.greedy or decisions.keys() <= proposal.decisions.keys():
                 search.tried.add(decisions_key(proposal.decisions))
         return decisions
+
+    def _chart(self, trace: Trace) -> None:
+        """While the space is small and lists its options, note which are left, so that its end is known."""
+        path: tuple[object, ...] = ()
+        for name, choice in trace.choices.items():
+            if self._taken is None or not choice.options or len(self._taken) > _MAX_CHARTED:
+                self._taken = None
+                return
+            for option in itertools.compress(choice.options, choice.weights):
+                self._taken.setdefault((*path, name, frozen(option)), False)
+            self._taken[path := (*path, name, choice.value)] = True
 
     def _fault(self, part: str, error: Exception, trace: Trace | None = None) -> Candidate | None:
         place = traceback.extract_tb(error.__traceback__)[-1]

@@ -23,6 +23,7 @@ class SearchParts:
     """None means the target's default, and so does the text "default", inside a list too.
 
     Each part is an object, a class that takes no arguments, or the import path of either.
+    Without `baseline`, the default schedule is not tried, so that only these parts' schedules can win.
     """
 
     rules: Sequence[Any] | None = None
@@ -31,6 +32,7 @@ class SearchParts:
     space: Any = None
     cost_model: Any = None
     strategy: Any = None
+    baseline: bool = True
 
     def load(self, target: Target, clone: bool = False) -> Parts:
         """The objects, not yet initialised. With `clone`, those given are left untouched."""
@@ -61,6 +63,7 @@ class SearchParts:
             CostModel() if _is_default(self.cost_model) else checked(own(self.cost_model), CostModel),
             Evolution() if _is_default(self.strategy) else checked(own(self.strategy), SearchStrategy),
             _is_default(self.rules) and _is_default(self.space),
+            self.baseline,
         )
 
 
@@ -72,6 +75,7 @@ class Parts:
     cost_model: CostModel
     strategy: SearchStrategy
     default_space: bool
+    baseline: bool
 
 
 def _is_default(given: object) -> bool:

@@ -75,11 +75,11 @@ def tune(
 
         if not (tasks := tasks_of(module, target)):
             raise TuneError(f"nothing to tune: no function computes on {target} without calling another")
-        given = SearchParts(rules, postprocs, mutators, space, cost_model, strategy)
+        given = SearchParts(rules, postprocs, mutators, space, cost_model, strategy, baseline)
         hints, tunings = warm.listed(warm_start), []
         for task in tasks:
             parts, near = given.load(target, clone=len(tasks) > 1), warm.neighbours(hints, task.func)
-            generator = Generator(task.func, target, parts, int(seed), (), near, baseline)
+            generator = Generator(task.func, target, parts, int(seed), (), near)
             tunings.append(Tuning(task, task.func.script(), stack.enter_context(generator)))
         Session(builder, runner, seconds, trials, started).run(tunings, relinked=len(module) > 1)
     return conclude(program, target, tunings)

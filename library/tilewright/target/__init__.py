@@ -35,7 +35,8 @@ class Target:
             raise TargetError(f"a target is text such as 'llvm:threads=1', not {type(target).__name__}")
         kind, _, rest = (part.strip() for part in target.lower().partition(":"))
         if kind not in KEYS:
-            raise TargetError(unknown("target kind", kind, KEYS))
+            form = ". Write options as in 'llvm:cpu=haswell,threads=2'" * (" " in kind)
+            raise TargetError(unknown("target kind", kind, KEYS) + form)
         options: dict[str, str] = {}
         for item in filter(str.strip, rest.split(",")):
             key, _, value = (part.strip() for part in item.partition("="))

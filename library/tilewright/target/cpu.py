@@ -102,9 +102,10 @@ class Cpu:
         same_system = ("linux" in self.triple) == ("linux" in other.triple)
         return self.arch == other.arch and same_system and other.isa <= self.isa
 
-    def lacks(self, other: Cpu) -> str:
+    def shortfall(self, other: Cpu) -> str:
         """In words, what keeps this CPU from running code for `other`."""
-        return "+".join(sorted(other.isa - self.isa)) * (self.arch == other.arch) or other.triple
+        missing = "+".join(sorted(other.isa - self.isa)) * (self.arch == other.arch)
+        return f"lacks {missing}" if missing else f"is {self.triple}, not {other.triple}"
 
     def options(self) -> dict[str, str]:
         """The target options that describe exactly this CPU, on any machine."""

@@ -68,7 +68,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (TilewrightError, OSError) as error:
-        print(f"tilewright: error: {error}", file=sys.stderr)
+        named = isinstance(error, OSError) and error.filename and f"{error.filename}: {error.strerror}"
+        print(f"tilewright: error: {named or error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return INTERRUPTED

@@ -79,7 +79,7 @@ def _cpu(target: Target, cores: tuple[int, ...]) -> Device:
     resolved = Target(target.kind, tuple(sorted(options.items()))).resolved()
     host, cpu = host_cpu(), resolved.cpu
     if not host.runs(cpu):
-        raise TargetError(f"its CPU, {host.triple}, lacks {host.lacks(cpu)}")
+        raise TargetError(f"its CPU {host.shortfall(cpu)}")
     if cpu.threads > len(cores):
         raise TargetError(f"it has {len(cores)} cores for {cpu.threads} threads")
     # One hardware thread of each core before any second one, from the top: the system favours core 0.

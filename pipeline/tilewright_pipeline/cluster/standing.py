@@ -35,7 +35,7 @@ class Standing:
     """One workload on one kind of device. After the finals, `leaders` and `default` hold second timings.
 
     `note` says why its search ended early, `abandoned` that a fault was the cause,
-    and `error` is that of its latest failed trial.
+    and `error` is that of its latest failed trial. `inherited` is what other jobs found, once that is read.
     """
 
     workload: Workload
@@ -50,7 +50,7 @@ class Standing:
     _proposed: set[int] = field(default_factory=set)
     _best: list[Trial] = field(default_factory=list)
     _latest: deque[Trial] = field(default_factory=lambda: deque(maxlen=_LATEST))
-    _inherited: tuple[list[Trial], list[Decisions]] | None = None
+    inherited: tuple[list[Trial], list[Decisions]] | None = None
 
     @property
     def latency_s(self) -> float | None:
@@ -96,8 +96,8 @@ class Standing:
 
     async def knowledge(self, recorder: Recorder) -> tuple[list[Trial], list[Decisions]]:
         """Trials for a new generator to learn from and not repeat, and stored schedules to measure first."""
-        self._inherited = self._inherited or await asyncio.to_thread(self._inherit, recorder)
-        others, first = self._inherited
+        self.inherited = self.inherited or await asyncio.to_thread(self._inherit, recorder)
+        others, first = self.inherited
         return list(dict.fromkeys([*others, *self._best, *self._latest])), first
 
     def _inherit(self, recorder: Recorder) -> tuple[list[Trial], list[Decisions]]:

@@ -121,6 +121,8 @@ class Tuning:
         for workload in self._job.workloads:
             task = self._recorder.add_task(workload.func, workload.name, device.target, *key)
             self.standings.append(standing := Standing(workload, task))
+            if not self._job.search.get("baseline", True):
+                standing.inherited = [], []
             standing.restore(self._recorder)
             pool.searches[search := Search(standing)] = None
             spent_s = standing.trials * self._recorder.elapsed_s / max(1, len(self._recorder.stored))

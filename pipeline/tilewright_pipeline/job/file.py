@@ -31,14 +31,17 @@ WORKLOAD: Keys = dict.fromkeys((*SOURCES, "name"), "text") | {
     "shapes": "a table",
     "sweep": "a table",
 }
-SEARCH: Keys = dict.fromkeys(("rules", "postprocs", "mutators"), "a list of texts") | dict.fromkeys(
-    ("space", "cost_model", "strategy"), "text"
-)
+SEARCH: Keys = {
+    **dict.fromkeys(("rules", "postprocs", "mutators"), "a list of texts"),
+    **dict.fromkeys(("space", "cost_model", "strategy"), "text"),
+    "baseline": "true or false",
+}
 CLUSTER: Keys = {"labels": "a table", "wait_seconds": "a number"}
 _TYPES = {
     "text": (str,),
     "a number": (int, float),
     "a whole number": (int,),
+    "true or false": (bool,),
     "a table": (dict,),
     "a list": (list,),
     "a list of texts": (list,),

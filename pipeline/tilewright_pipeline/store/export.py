@@ -28,6 +28,8 @@ def export(
     winners = [Winner(standing.best, files) for standing in standings if standing.best]
     program: PrimFunc | IRModule
     if named := selection.select(standings, wanted):
+        if shapes:
+            raise StoreError(f"--shape fixes the inputs of an ONNX model, and {wanted!r} is none")
         found = selection.winners(named, wanted)
         if len(keys := {s.workload[: selection.SHORT_KEY + 1] for s in found}) > 1:
             raise StoreError(f"{wanted!r} names several workloads; give one's key: {', '.join(sorted(keys))}")
