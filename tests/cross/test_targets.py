@@ -123,10 +123,10 @@ def test_llvm_aborting_is_an_error_and_the_next_build_works():
 @pytest.mark.parametrize("target", FOREIGN)
 def test_calling_and_tuning_say_what_is_missing(target, monkeypatch):
     func, arch = tw.ops.add(8), tw.Target.parse(target).cpu.arch
-    with pytest.raises(tw.TargetError, match=f"needs {arch}.*this machine"):
+    with pytest.raises(tw.TargetError, match=f"this CPU .* not {arch}"):
         tw.build(func, target)(np.ones(8, "f"), np.ones(8, "f"))
     monkeypatch.setattr(subprocess, "Popen", None)
-    with pytest.raises(tw.TargetError, match=f"needs {arch}.*this machine"):
+    with pytest.raises(tw.TargetError, match=f"this CPU .* not {arch}"):
         tw.tune(func, target, trials=2)
 
 

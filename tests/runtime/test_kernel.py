@@ -206,7 +206,7 @@ def test_code_for_another_cpu_loads_and_says_why_it_cannot_run():
     other = "x86_64" if tw.Target.parse("llvm").cpu.arch == "aarch64" else "aarch64"
     kernel = Kernel(add(target=f"llvm:triple={other}-linux-gnu"))
     assert "fadd" in kernel.source
-    with pytest.raises(tw.TargetError, match=f"needs {other}"):
+    with pytest.raises(tw.TargetError, match=f"this CPU .* not {other}"):
         kernel(A, B)
 
 

@@ -69,7 +69,7 @@ def test_one_child_serves_several_workloads(runner):
 
 
 def test_a_device_that_is_absent_is_an_error():
-    with Runner(function(SHAPE), "hexagon") as runner, pytest.raises(tw.TargetError, match="needs hexagon"):
+    with Runner(function(SHAPE), "hexagon") as runner, pytest.raises(tw.TargetError, match="not hexagon"):
         runner.measure([candidate()])
 
 

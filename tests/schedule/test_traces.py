@@ -271,7 +271,7 @@ def nested(depth):
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
-        ("[[], []]", r"is \[instructions, decisions\]"),
+        ("[[], []]", "what json.loads gives"),
         ([[["Split"]], []], "instruction 0 is not"),
         ([[["Unroll", ["l9"], [], []]], []], "no earlier instruction"),
         ([[["Unroll", [], [], []]], []], "takes inputs"),

@@ -28,16 +28,16 @@ from tilewright.codegen.binary import Binary, Param
 from tilewright.codegen.llvm import guest
 from tilewright.codegen.llvm.machine import compile_text
 from tilewright.errors import TargetError, TilewrightError
-from tilewright.ir.dtypes import itemsize, numpy_dtype
+from tilewright.ir.dtypes import numpy_dtype
 from tilewright.runtime.arguments import ArgumentError, Array, as_array
 from tilewright.runtime.bench import Bench
 from tilewright.runtime.cpu import raise_status
-from tilewright.runtime.device import StrayWrite
+from tilewright.runtime.device import NAN_BYTE, StrayWrite
 from tilewright.runtime.measurement import Measurement
 from tilewright.target import Target
 from tilewright.target.cpu import Cpu
 
-_NAN_BYTE, _OTHER_BYTE = 0xFF, 0x7B
+_OTHER_BYTE = 0x7B
 _EMULATED_HEXAGON = "hexagonv67"  # the last that every qemu-hexagon knows
 
 
@@ -68,14 +68,14 @@ def run(binary: Binary, inputs: Sequence[Any]) -> list[Array]:
     if len(inputs) != len(given):
         raise ArgumentError(f"the kernel takes {len(given)} inputs, not {len(inputs)}")
     data = {p: np.frombuffer(as_array(p, x).tobytes(), np.uint8) for p, x in zip(given, inputs)}
-    sizes = [math.prod(p.shape) * itemsize(p.dtype) for p in binary.params]
+    sizes = [p.nbytes for p in binary.params]
     layout = guest.layout([*sizes, binary.state_bytes, binary.scratch_bytes])
     with tempfile.TemporaryDirectory(prefix="tilewright-") as name:
         folder = Path(name)
         borrowed = _link(linker, binary, target.cpu, layout, folder)
         memory = np.memmap(folder / "memory", np.uint8, "w+", shape=layout.size)
         runs = [[memory[area] for area in areas] for areas in layout.runs]
-        memory.fill(_NAN_BYTE)
+        memory.fill(NAN_BYTE)
         for area in runs[1]:
             area.fill(_OTHER_BYTE)
         for areas in runs:
