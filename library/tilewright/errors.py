@@ -40,7 +40,8 @@ class ScheduleError(TilewrightError):
 def unknown(what: str, name: object, known: Iterable[str]) -> str:
     """Say that `name` is no known `what`, with the nearest valid name and the valid ones."""
     names = sorted(known)
-    near = difflib.get_close_matches(str(name)[:200].lower(), names, n=1, cutoff=0.5)
-    hint = f"; did you mean {near[0]!r}?" if near else "."
+    by_lower = {known.lower(): known for known in names}
+    near = difflib.get_close_matches(str(name)[:200].lower(), by_lower, n=1, cutoff=0.5)
+    hint = f"; did you mean {by_lower[near[0]]!r}?" if near else "."
     listed = ", ".join(names[:40]) + (", ..." if len(names) > 40 else "")
     return f"unknown {what} {name!r}{hint} Known: {listed or 'none'}"

@@ -272,6 +272,7 @@ def nested(depth):
     ("data", "cause"),
     [
         ("[[], []]", "what json.loads gives"),
+        ([[["ANNOTATE", [], [], []]], []], "did you mean 'Annotate'"),
         ([[["Split"]], []], "instruction 0 is not"),
         ([[["Unroll", ["l9"], [], []]], []], "no earlier instruction"),
         ([[["Unroll", [], [], []]], []], "takes inputs"),
