@@ -8,6 +8,7 @@ import numpy as np
 from contender import seconds_per_call
 
 import tilewright as tw
+from tilewright.runtime.arguments import aligned_empty
 
 
 def _best(kernel: tw.Kernel, *arrays: np.ndarray) -> float:
@@ -29,7 +30,9 @@ def fma_peak(target: str) -> float:
     sch.parallel(thread)
     sch.unroll(i)
     sch.vectorize(j)
-    arrays = [np.random.default_rng(0).standard_normal(p.shape, np.float32) for p in func.params]
+    arrays = [aligned_empty(p.shape, p.dtype) for p in func.params]
+    for array in arrays:
+        array[...] = np.random.default_rng(0).standard_normal(array.shape)
     return 2 * cpu.threads * rows * width * depth * repeats / _best(tw.build(sch, target), *arrays)
 
 

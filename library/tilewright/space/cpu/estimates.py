@@ -110,7 +110,10 @@ def _tile_cost(r: Reduction, tile: Tile) -> float:
     counts = [ceil_div(a.extent, sizes.get(n, 1)) for n, a in enumerate(r.axes)]
     accumulators, updates, rounds = math.prod(held.values()), math.prod(steps), math.prod(counts)
     loads = copies = 0.0
-    live, kept = [], 0
+    nested = [axis for axis, size in held.items() if size > 1]  # the tile's loops, outermost first
+    if vector.reduces:
+        nested.sort(key=lambda axis: (axis == tile.vector, -held[axis]))
+    kept = 0
     for n, stride in enumerate(vector.strides[:-1]):
         moves = [axis.strides[n] != 0 for axis in r.axes]
         cost = access_cost(stride, r.lanes)
@@ -126,8 +129,9 @@ def _tile_cost(r: Reduction, tile: Tile) -> float:
             kept += operands
             cost *= (tile.rows + r.axes[window].extent - 1) / (tile.rows * r.axes[window].extent)
         loads += cost * math.prod(step if move else count for step, count, move in zip(steps, counts, moves))
-        live += [operands] * (operands < accumulators)
-    spare = r.cpu.registers - accumulators - kept - min(live, default=0) - 1 - min(r.operations - 1, 6)
+        inside = list(itertools.dropwhile(moves.__getitem__, nested))  # from the loop that reuses it
+        kept += math.prod(held[axis] for axis in inside if moves[axis]) * any(moves[axis] for axis in inside)
+    spare = r.cpu.registers - accumulators - kept - 1 - min(r.operations - 1, 6)
     if spare < 0 and accumulators > 1:
         return math.inf
     results = math.prod(step for step, axis in zip(steps, r.axes) if not axis.reduces)

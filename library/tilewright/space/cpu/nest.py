@@ -146,7 +146,7 @@ def access_cost(stride: int | None, lanes: int) -> float:
     """What one vector's worth of a load costs, in vector instructions."""
     if stride in (0, 1):
         return 1 if stride else 0.5
-    return 2 * abs(stride) if stride and abs(stride) <= MAX_SHUFFLED_STRIDE else 2.5 * lanes
+    return 1.5 * abs(stride) if stride and abs(stride) <= MAX_SHUFFLED_STRIDE else 2.5 * lanes
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -11,7 +11,7 @@ from tilewright.ir.program import Definition
 from tilewright.schedule import BlockRV
 from tilewright.space import stages
 from tilewright.space.cpu.maps import NONE
-from tilewright.space.cpu.nest import ceil_div
+from tilewright.space.cpu.nest import access_cost, ceil_div
 
 if TYPE_CHECKING:
     from tilewright.space.cpu.reductions import Tiling
@@ -95,10 +95,12 @@ def _packing(t: Tiling, n: int, load: Load) -> tuple[int, float]:
     # Constants are timed warm but mostly met cold, in a model, where only consecutive bytes arrive in time.
     if t.dot or (constant and t.heavy):
         return axis, math.inf
-    if vector.strides[n] != 1:
-        return axis, 50 if t.heavy or constant or reuse > 2 else 0.6 if shape.axes[
-            t.roles.deepest
-        ].extent <= 8 else 2
+    if (
+        stride := vector.strides[n]
+    ) != 1:  # unpacked, it is shuffled, transposed by unrolled steps, or gathered
+        short = any(a.reduces and a.strides[n] == 1 and 4 <= a.extent <= 8 for a in shape.axes)
+        gathered = not short and access_cost(stride, shape.lanes) > shape.lanes
+        return axis, 50 if t.heavy or constant or reuse > 2 else 3 if gathered else 0.6
     width = min(vector.extent, sizes[axis]) * shape.sizes[n]
     if constant:
         return axis, 20
