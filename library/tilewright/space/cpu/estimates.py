@@ -117,8 +117,10 @@ def _tile_cost(r: Reduction, tile: Tile) -> float:
     for n, stride in enumerate(vector.strides[:-1]):
         moves = [axis.strides[n] != 0 for axis in r.axes]
         cost = access_cost(stride, r.lanes)
-        if cost > 1 and stride and r.packable[n] and not vector.reduces:
-            cost, copies = 1, copies + math.prod(itertools.compress(steps, moves)) * (TRANSPOSE_COST + 2)
+        fetched = math.prod(step if move else count for step, count, move in zip(steps, counts, moves))
+        copying = math.prod(itertools.compress(steps, moves)) * (TRANSPOSE_COST + 2)
+        if stride and r.packable[n] and not vector.reduces and copying + fetched < cost * fetched:
+            cost, copies = 1, copies + copying
         operands = math.prod(size for axis, size in held.items() if moves[axis])
         apart = r.axes[tile.row].strides[n] if tile.row != NONE else 0
         if apart and tile.rows * math.gcd(apart * r.sizes[n], 4096) > 8 * 4096:  # the rows share a cache set
@@ -128,7 +130,7 @@ def _tile_cost(r: Reduction, tile: Tile) -> float:
         if (window := r.window(tile, n)) != NONE:  # what one row loaded stays in a register for the next
             kept += operands
             cost *= (tile.rows + r.axes[window].extent - 1) / (tile.rows * r.axes[window].extent)
-        loads += cost * math.prod(step if move else count for step, count, move in zip(steps, counts, moves))
+        loads += cost * fetched
         inside = list(itertools.dropwhile(moves.__getitem__, nested))  # from the loop that reuses it
         kept += math.prod(held[axis] for axis in inside if moves[axis]) * any(moves[axis] for axis in inside)
     spare = r.cpu.registers - accumulators - kept - 1 - min(r.operations - 1, 6)
