@@ -203,9 +203,12 @@ def main() -> None:
             "target": str(target),
             "seed": args.seed,
             "peak": machine.fma_peak(args.target),
+            "call_s": machine.call_s(args.target),
             "rows": [],
         }
-        print(f"{target}: FMA peak {data['peak'] / 1e9:.0f} GFLOP/s")
+        print(
+            f"{target}: FMA peak {data['peak'] / 1e9:.0f} GFLOP/s, a tiny call {data['call_s'] * 1e6:.2f} µs"
+        )
         table = []
         for name, make in groups[args.group].items():
             if name in args.names or not args.names:

@@ -1,8 +1,9 @@
-"""This machine's limits, measured: fused multiply-adds a second, and bytes a second for a working set."""
+"""This machine's limits, measured: multiply-adds a second, bytes a second for a working set, and a call."""
 
 from __future__ import annotations
 
 import functools
+import timeit
 
 import numpy as np
 from contender import seconds_per_call
@@ -34,6 +35,12 @@ def fma_peak(target: str) -> float:
     for array in arrays:
         array[...] = np.random.default_rng(0).standard_normal(array.shape)
     return 2 * cpu.threads * rows * width * depth * repeats / _best(tw.build(sch, target), *arrays)
+
+
+def call_s(target: str) -> float:
+    """Calling a tiny kernel from Python with NumPy arrays."""
+    kernel, (a, b, c) = tw.build(tw.ops.add(8), target), np.ones((3, 8), np.float32)
+    return min(timeit.repeat(lambda: kernel(a, b, c), number=10_000)) / 10_000
 
 
 @functools.cache

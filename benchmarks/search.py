@@ -2,7 +2,7 @@
 
 strategy   The default search, draws weighted by the cost formulas, and uniform draws, at equal wall time.
 blind      The default search and uniform draws, in a large space that has no weights.
-warm       A start from a nearby shape's result against a cold one, on a short budget.
+warm       A start from a nearby shape's result against a cold one, on a budget of one second.
 clock      Trials a second, how well `seconds=` is kept, and the reported latency against a new process's.
 endurance  Memory and the cost of proposing over 5,000 trials.
 
@@ -135,7 +135,7 @@ def blind(args: argparse.Namespace) -> Iterator[Row]:
 def warm(args: argparse.Namespace) -> Iterator[Row]:
     for spec in (spec for spec in args.workloads if spec in WORKLOADS):
         near = tuner(WORKLOADS[spec], args.seconds)(0)
-        yield compare(spec, args.seeds, {"warm": tuner(spec, 0.7, warm_start=near), "cold": tuner(spec, 0.7)})
+        yield compare(spec, args.seeds, {"warm": tuner(spec, 1, warm_start=near), "cold": tuner(spec, 1)})
 
 
 def clock(args: argparse.Namespace) -> Iterator[Row]:
