@@ -137,6 +137,12 @@ def warm(args: argparse.Namespace) -> Iterator[Row]:
         near = tuner(WORKLOADS[spec], args.seconds)(0)
         yield compare(spec, args.seeds, {"warm": tuner(spec, 1, warm_start=near), "cold": tuner(spec, 1)})
 
+    spec, near = "batch_matmul:b=12,m=96,n=192,k=120", "batch_matmul:b=10,m=120,n=128,k=96"
+    options = {"space": blind_tiles, "baseline": False}
+    found = tuner(near, args.seconds, **options)(0)
+    variants = {"warm": tuner(spec, 1, warm_start=found, **options), "cold": tuner(spec, 1, **options)}
+    yield compare(spec, args.seeds, variants) | {"workload": f"{spec}, blind"}
+
 
 def clock(args: argparse.Namespace) -> Iterator[Row]:
     for spec in args.workloads:

@@ -103,6 +103,16 @@ def distances(m: int, n: int, depth: int) -> tw.PrimFunc:
     return tw.prim_func([a, b, y])
 
 
+def max_times(m: int, n: int, depth: int) -> tw.PrimFunc:
+    a, b, k = placeholder((m, depth), name="A"), placeholder((depth, n), name="B"), reduce_axis(depth)
+    return tw.prim_func([a, b, compute((m, n), lambda i, j: tw.max(a[i, k] * b[k, j], axis=k), name="Y")])
+
+
+def erosion(m: int, n: int, side: int) -> tw.PrimFunc:
+    x, r, s = placeholder((m + side - 1, n + side - 1), name="X"), reduce_axis(side), reduce_axis(side)
+    return tw.prim_func([x, compute((m, n), lambda i, j: tw.min(x[i + r, j + s], axis=[r, s]), name="Y")])
+
+
 def others(seed: int) -> dict[str, Factory]:
     """Other kinds of computation, at sizes drawn from `seed`."""
     size = random.Random(seed).randint
@@ -142,6 +152,9 @@ def others(seed: int) -> dict[str, Factory]:
             },
         ),
         ("rms_norm", ops.rms_norm, (size(200, 700), size(500, 1300)), {}),
+        ("max_times", max_times, (32 * size(4, 9), 64 * size(3, 6), 32 * size(4, 9)), {}),
+        ("erosion", erosion, (size(400, 800), size(400, 800), 5), {}),
+        ("transpose", ops.transpose, ((size(20, 60), size(50, 150), size(50, 150)), (2, 0, 1)), {}),
     ]
     return {f"{name}_{seed}": partial(make, *args, **named) for name, make, args, named in drawn}
 
