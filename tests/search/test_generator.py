@@ -153,6 +153,23 @@ def test_a_small_space_ends_as_soon_as_its_options_are_taken():
     assert generator.exhausted and Counted.calls < 50
 
 
+def test_a_step_that_opens_further_decisions_is_not_made_again_and_again():
+    class Nested(Knobs):
+        calls = 0
+
+        def apply(self, sch, block):
+            Nested.calls += 1
+            super().apply(sch, block)
+            for name, value in sch.trace.named_decisions().items():
+                sch.choose(f"after {name}={value}", [0])
+            return [sch]
+
+    generator = make(Nested())
+    for _ in range(50):
+        generator.tell(Built(c, None).trial("ok", 1 + c.decisions["k0"]) for c in generator.ask(8))
+    assert Nested.calls < 1.25 * 400
+
+
 def test_a_postproc_that_rejects_everything_is_named():
     class Never(Postproc):
         def apply(self, sch):

@@ -161,7 +161,7 @@ class Evolution(SearchStrategy):
         wanted = count * (max(1, search.cost_model.oversample) if self._ranking else 1)
         for _ in range(2 * wanted + 8):
             if len(pool) < wanted and (decisions := self._child(search)) and search.is_new(decisions):
-                pool[decisions_key(decisions)] = Proposal(decisions, "evolved")
+                pool[decisions_key(decisions)] = Proposal(decisions, "evolved", greedy=True)
         ranked = search.rank(list(pool.values()))
         self._ranking = ranked is not None
         return (ranked or list(pool.values()))[:count]
@@ -179,7 +179,7 @@ class Evolution(SearchStrategy):
     def _descend(self, search: Search) -> Iterator[Proposal]:
         """The untried neighbours of the best, or of the first, nearest first. The cost model has no say."""
         start = search.best[0].choices if search.best else search.recent[0].choices if search.recent else {}
-        return (Proposal(step, "descent") for step in _steps(start, 4) if search.is_new(step))
+        return (Proposal(step, "descent", greedy=True) for step in _steps(start, 4) if search.is_new(step))
 
     def _sweep(self, search: Search) -> Iterator[Proposal]:
         """When draws only repeat, every neighbour of what was made, so that a small space is covered."""
